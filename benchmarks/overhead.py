@@ -1,17 +1,26 @@
-"""Measures what interception adds to each operator of a planned step, on a model of tiny operators."""
+"""Measures what interception costs: for each tiny operator, and for Llamas that fit their budget.
+
+python benchmarks/overhead.py [operators] [fits]
+"""
 
 from __future__ import annotations
 
+import sys
 import time
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from statistics import median
 from typing import Any
 
 import lightning as L
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from training import SHAPES
+from turns import in_turns
 
 from teraio_lightning import TeraIOStrategy
+from teraio_lightning.torch_private import OperatorMode, unobserved
 
-STEPS = 25
+STEPS = 100
 
 
 class Tiny(L.LightningModule):
@@ -24,22 +33,15 @@ class Tiny(L.LightningModule):
         self.ballast = torch.nn.ParameterList(
             torch.nn.Parameter(torch.ones(1 << 18), False) for _ in range(3)
         )
-        self.seconds: list[float] = []
 
     def training_step(self, batch: torch.Tensor, batch_idx: int) -> torch.Tensor:
         return self.layers(batch * sum(weight[0] + 0 for weight in self.ballast)).sum()
-
-    def on_train_batch_start(self, *_: Any) -> None:
-        self.start = time.perf_counter()
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.seconds.append(time.perf_counter() - self.start)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.layers.parameters())
 
 
-class Counting(TorchDispatchMode):
+class Counting(OperatorMode):
     count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,21 +49,68 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def step_seconds(strategy: Any) -> float:
-    model = Tiny()
-    trainer = L.Trainer(strategy=strategy, accelerator="cpu", max_steps=STEPS, barebones=True)
-    trainer.fit(model, iter([torch.ones(4, 8)] * STEPS))
-    return min(model.seconds[4:])
+class Twin(L.Callback):
+    """Repeats each step in plain PyTorch. Lightning's own time therefore counts against teraio."""
+
+    def __init__(self) -> None:
+        self.model = Tiny()
+        self.optimizer = self.model.configure_optimizers()
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.start = time.perf_counter()
+
+    def on_train_batch_end(self, trainer: L.Trainer, _: Any, __: Any, batch: torch.Tensor, ___: int) -> None:
+        self.seconds["teraio"].append(time.perf_counter() - self.start)
+        self.counting = Counting()
+        self.step("plain", nullcontext(), batch)
+        self.step("counting", self.counting, batch)
+
+    def step(self, name: str, mode: AbstractContextManager[Any], batch: torch.Tensor) -> None:
+        with unobserved(), mode:
+            start = time.perf_counter()
+            loss = self.model.training_step(batch, 0)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            self.seconds[name].append(time.perf_counter() - start)
+
+    def added_microseconds(self, name: str) -> float:
+        return (min(self.seconds[name][4:]) - min(self.seconds["plain"][4:])) / self.counting.count * 1e6
+
+
+def operators() -> None:
+    torch.set_num_threads(1)
+    for title, budget in (("planned step", "2.9MiB"), ("model that fits", "1GiB")):
+        twin, strategy = Twin(), TeraIOStrategy(memory_budget=budget)
+        trainer = L.Trainer(
+            strategy=strategy, accelerator="cpu", max_steps=STEPS, callbacks=[twin], barebones=True
+        )
+        trainer.fit(Tiny(), iter([torch.ones(4, 8)] * STEPS))
+        print(
+            f"CPU, {title}: {twin.added_microseconds('teraio'):.1f} us for each of {twin.counting.count} "
+            f"operators; a dispatch mode that only counts adds {twin.added_microseconds('counting'):.1f} us"
+        )
+
+
+def fits() -> None:
+    common = {"device": "cpu", "precision": "32-true", "directory": "/var/tmp", "default_malloc": True}
+    small = SHAPES["cpu"] | {"steps": 33}
+    large = small | {"hidden": 1024, "layers": 6, "vocabulary": 8192, "rows": 4, "accumulate": 1, "steps": 23}
+    for title, shape in (("27 M", small), ("92 M", large)):
+        stock, ours = in_turns([common | shape, common | shape | {"method": "teraio", "budget": 6 << 30}])
+        assert ours["losses"] == stock["losses"]
+        ratios = sorted(a / b for a, b in zip(ours["steady"], stock["steady"], strict=True))
+        low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
+        print(
+            f"CPU, a Llama of {title} parameters that fits: {median(ratios) - 1:+.1%} on a step of "
+            f"{stock['seconds']:.1f} s (quartiles {low - 1:+.1%} and {high - 1:+.1%})"
+        )
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    with Counting() as counting:
-        seconds = {"a dispatch mode that only counts": step_seconds("auto")}
-    operators, stock = counting.count / STEPS, step_seconds("auto")
-    for title, budget in (("planned step", "2.9MiB"), ("model that fits", "1GiB")):
-        seconds[title] = step_seconds(TeraIOStrategy(memory_budget=budget))
-    for title, total in seconds.items():
-        print(
-            f"CPU, {title}: {(total - stock) / operators * 1e6:.1f} us for each of {operators:.0f} operators"
-        )
+    experiments = {run.__name__: run for run in (operators, fits)}
+    if unknown := set(sys.argv[1:]) - set(experiments):
+        sys.exit(f"Unknown experiment {unknown.pop()!r}. Choose from {', '.join(experiments)}.")
+    for name in sys.argv[1:] or experiments:
+        experiments[name]()

@@ -1,17 +1,17 @@
-"""Trains once for training.py, in a process of its own, and writes what it measured as JSON."""
+"""Trains once for turns.py, in a process of its own, and writes what it measured as JSON."""
 
 from __future__ import annotations
 
 import json
 import os
 import random
+import signal
 import sys
 import tempfile
 import threading
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -76,7 +76,7 @@ class Probe(L.Callback):
     def __init__(self, job: Job) -> None:
         self.job, self.process = job, psutil.Process()
         self.losses: list[float] = []
-        self.marks: list[tuple[float, int, int]] = []
+        self.steps: list[list[float]] = []  # seconds, tokens and bytes written
         self.tokens = self.peak = 0
         self.baseline = self.held()
         self.teraio: dict[str, float] = {}
@@ -99,7 +99,15 @@ class Probe(L.Callback):
         if len(self.losses) % self.job.accumulate == 0:
             if self.job.device == "cuda":
                 torch.cuda.current_stream().synchronize()
-            self.marks.append((time.perf_counter(), self.tokens, self.process.io_counters().write_bytes))
+            self.steps.append([now - before for now, before in zip(self.totals(), self.start, strict=True)])
+            self.await_turn()
+
+    def totals(self) -> tuple[float, int, int]:
+        return time.perf_counter(), self.tokens, self.process.io_counters().write_bytes
+
+    def await_turn(self) -> None:
+        signal.raise_signal(signal.SIGSTOP)
+        self.start = self.totals()
 
     def on_train_start(self, trainer: Any = None, *_: Any) -> None:
         self.peak = 0
@@ -110,6 +118,7 @@ class Probe(L.Callback):
                     self.teraio = {"predicted": plan.prediction.seconds, "unplanned": step.unplanned_fetches}
 
             session.meter.listeners.append(after_step)
+        self.await_turn()
 
     def on_train_batch_end(
         self, trainer: L.Trainer, _: Any, outputs: Any, tokens: torch.Tensor, __: int
@@ -117,10 +126,10 @@ class Probe(L.Callback):
         self.note(outputs["loss"], tokens)
 
     def on_train_end(self, *_: Any) -> None:
-        marks = self.marks[WARM_UP_STEPS - 1 :]
-        steps = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(marks)]
+        steps = self.steps[WARM_UP_STEPS:]
         self.result = self.teraio | {
             "losses": self.losses,
+            "steady": [seconds for seconds, _, _ in steps],
             "seconds": median(seconds for seconds, _, _ in steps),
             "tokens_a_second": median(tokens / seconds for seconds, tokens, _ in steps),
             "written": median(written for _, _, written in steps),

@@ -8,18 +8,14 @@ python benchmarks/training.py gpu --tiny     # the GPU's rows on a CPU, to check
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from turns import Result, in_turns
 
 from teraio_lightning.doctor import default_device
 
@@ -32,7 +28,7 @@ SHAPES = {
         "rows": 2,
         "length": 256,
         "accumulate": 2,
-        "steps": 6,
+        "steps": 10,
     },
     "gpu": {
         "hidden": 1536,
@@ -53,16 +49,10 @@ SHAPES = {
         "steps": 4,
     },
 }
-Result = dict[str, Any]
-Run = Callable[..., Result]
 
 
-def cpu_rows(run: Run, options: argparse.Namespace) -> None:
-    stock = run("stock")
-    run("stock, default malloc", default_malloc=True)
-    run("activation checkpointing", checkpointing=True)
-    if options.deepspeed:
-        run("DeepSpeed ZeRO-Infinity", method="deepspeed")
+def cpu_rows(table: Table, options: argparse.Namespace) -> None:
+    (stock,) = in_turns([table.common | {"steps": 4}])
 
     def teraio(title: str, share: float, turnover: float | None = None, extra: Any = (), **job: Any) -> None:
         """`turnover` is how many times its peak memory the SSD can move, each way, in an ideal step."""
@@ -72,21 +62,35 @@ def cpu_rows(run: Run, options: argparse.Namespace) -> None:
             {"ssd_bandwidth": cap, "min_tensor_size": "64KiB", **dict(extra)},
         )
         title += f", {budget // MIB} MiB" + (f", {cap // MIB} MiB/s" if cap else "")
-        run(title, method="teraio", budget=budget, options=settings, **job)
+        table.add(title, method="teraio", budget=budget, options=settings, **job)
 
-    teraio("teraio, default malloc", 2, default_malloc=True)
-    teraio("teraio, default malloc", 1 / 3, default_malloc=True)
+    table.add("stock")
+    table.add("activation checkpointing", checkpointing=True)
+    if options.deepspeed:
+        table.add("DeepSpeed ZeRO-Infinity", method="deepspeed")
     teraio("teraio", 1 / 3)
-    teraio("teraio, lengths vary 2x", 1 / 3, vary_lengths=True)
     teraio("teraio", 1 / 6)
     teraio("teraio", 1 / 3, 2.8)
     teraio("teraio without a plan", 1 / 3, 2.8, {"profile_steps": 1000})
     teraio("teraio", 1 / 2, 0.6)
     teraio("teraio, recompute=False", 1 / 2, 0.6, {"recompute": False})
     teraio("teraio and checkpointing", 1 / 2, 0.6, {"recompute": False}, checkpointing=True)
+    table.measure()
+    table.add("stock, lengths vary 2x", vary_lengths=True)
+    teraio("teraio, lengths vary 2x", 1 / 3, vary_lengths=True)
+    table.measure()
+    table.add("stock, default malloc", default_malloc=True)
+    teraio("teraio, default malloc", 2, default_malloc=True)
+    teraio("teraio, default malloc", 1 / 3, default_malloc=True)
+    table.measure()
 
 
-def gpu_rows(run: Run, options: argparse.Namespace) -> None:
+def gpu_rows(table: Table, options: argparse.Namespace) -> None:
+    def run(title: str, **changes: Any) -> Result:
+        """One at a time: they would not fit in one GPU together."""
+        table.add(title, **changes)
+        return table.measure()[0]
+
     for precision in ("32-true", "bf16-mixed")[options.tiny :]:
         peak = run(f"{precision}: stock, uncapped", precision=precision)["peak"]
         capped = {"precision": precision, "budget": 8 * MIB if options.tiny else peak // 3}
@@ -105,24 +109,32 @@ def gpu_rows(run: Run, options: argparse.Namespace) -> None:
 class Table:
     def __init__(self, common: dict[str, Any]) -> None:
         self.common, self.rows, self.failed = common, {}, False
-        self.stock: dict[
-            object, Result
-        ] = {}  # the first row of each precision and malloc setting is its ideal
+        self.waiting: dict[str, dict[str, Any]] = {}
+        self.stock: dict[object, Result] = {}  # the first row with the same work and malloc is the ideal
         print(
             "| row | tokens/s | of ideal | step s | predicted | peak MiB | written MiB | unplanned | loss |"
         )
         print("|---" * 9 + "|")
 
-    def run(self, title: str, **changes: Any) -> Result:
-        result = self.measure(**changes)
-        stock = self.stock.setdefault((changes.get("precision"), changes.get("default_malloc")), result)
+    def add(self, title: str, **changes: Any) -> None:
+        self.waiting[title] = self.common | changes
+
+    def measure(self) -> list[Result]:
+        jobs, self.waiting = self.waiting, {}
+        results = in_turns(jobs.values())
+        for (title, job), result in zip(jobs.items(), results, strict=True):
+            self.show(title, job, result)
+        return results
+
+    def show(self, title: str, job: dict[str, Any], result: Result) -> None:
+        conditions = job["precision"], job.get("default_malloc"), job.get("vary_lengths")
+        stock = self.stock.setdefault(conditions, result)
         if "problem" in result:
+            self.failed |= result["problem"] == "failed"
             print(f"| {title} | {result['problem']} |" + " |" * 7, flush=True)
-            return result
-        if changes.get("vary_lengths"):
-            stock = stock | {"losses": self.measure(vary_lengths=True, default_malloc=True)["losses"]}
+            return
         # A GPU's default kernels are not deterministic; tests/gpu compares bits with ones that are.
-        exact = changes.get("method") == "teraio" and self.common["device"] == "cpu"
+        exact = job.get("method") == "teraio" and job["device"] == "cpu"
         same = result["losses"] == stock["losses"]
         close = not exact and np.allclose(result["losses"], stock["losses"], rtol=2e-3)
         self.failed |= not (same or close)
@@ -139,25 +151,6 @@ class Table:
             "same bits" if same else "within 0.2%" if close else "DIFFERS",
         )
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-        return result
-
-    def measure(self, default_malloc: bool = False, **changes: Any) -> Result:
-        environment = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | os.environ
-        if self.common["device"] == "cpu" and not default_malloc:
-            environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that peaks are true for every row
-        with tempfile.NamedTemporaryFile() as output:
-            command = [
-                sys.executable,
-                Path(__file__).with_name("row.py"),
-                json.dumps(self.common | changes),
-                output.name,
-            ]
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode:
-                print(done.stderr[-3000:], file=sys.stderr)
-                self.failed = True
-                return {"problem": "failed"}
-            return json.loads(output.read())
 
     def plot(self, path: Path, hardware: str) -> None:
         figure = Figure((10, 0.33 * len(self.rows) + 1.2), layout="constrained")
@@ -195,7 +188,7 @@ def main() -> int:
     print(f"Measured on {hardware}\n")
     shape = SHAPES["tiny" if options.tiny else options.rows]
     table = Table(shape | {"device": device, "precision": "32-true", "directory": options.directory})
-    (cpu_rows if options.rows == "cpu" else gpu_rows)(table.run, options)
+    (cpu_rows if options.rows == "cpu" else gpu_rows)(table, options)
     table.plot(options.plot, hardware)
     return int(table.failed)
 
