@@ -80,11 +80,12 @@ def tensor_count(storage: Storage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def before_storages_die(notify: Callable[[Storage], None]) -> AbstractContextManager[None]:
+def before_storages_die(notify: Callable[[Storage], None], least_size: int) -> AbstractContextManager[None]:
     """A storage's Python object lives as long as any tensor on it, so its finalizer comes last."""
 
     def __del__(storage: Storage) -> None:
-        notify(storage)
+        if storage.nbytes() >= least_size:
+            notify(storage)
 
     return replaced(Storage, "__del__", __del__)
 
@@ -115,14 +116,33 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return False
 
 
-def has_memory(tensor: torch.Tensor) -> bool:
-    """Forward-mode autograd stands in for zeros with tensors whose storage has a size and no bytes."""
-    return not tensor._is_zerotensor()
+# Forward-mode autograd stands in for zeros with tensors whose storage has a size and no bytes.
+is_zeros: Callable[[torch.Tensor], bool] = torch._C.TensorBase._is_zerotensor
 
 
 def schema_of(func: Any) -> Any:
     """The operator's schema; None for higher-order operators such as compiled regions."""
     return getattr(func, "_schema", None)
+
+
+# Common operators whose Python bindings reach the same overload, microseconds sooner than `kernel_of`.
+# A `__torch_function__` could override them, so they serve only plain tensors outside function modes.
+BINDINGS: dict[str, Callable[..., Any]] = {
+    f"aten.{name}": getattr(owner, name.partition(".")[0])
+    for owner, names in (
+        # Functions, since the first argument may be a number.
+        (torch._C._VariableFunctions, "add.Tensor sub.Tensor mul.Tensor div.Tensor"),
+        (
+            torch._C.TensorBase,
+            """t.default view.default detach.default transpose.int permute.default unsqueeze.default
+            mm.default addmm.default bmm.default neg.default sqrt.default rsqrt.default tanh.default
+            sigmoid.default sum.dim_IntList add_.Tensor mul_.Tensor div_.Tensor lerp_.Scalar addcmul_.default
+            addcdiv_.default""",
+        ),
+    )
+    for name in names.split()
+}
+in_function_mode: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 
 
 def kernel_of(func: Any) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ def test_storages():
 def test_a_storage_is_finalized_after_its_last_tensor_and_still_has_its_memory():
     seen = []
     view = torch.full((4,), 7, dtype=torch.uint8)[1:]
-    with private.before_storages_die(lambda dying: seen.append((private.tensor_count(dying), dying[0]))):
+    with private.before_storages_die(lambda dying: seen.append((private.tensor_count(dying), dying[0])), 1):
         private.storage_of(view)
         assert not seen
         del view
@@ -47,7 +47,7 @@ def test_forbidding_access():
 def test_tensors():
     sparse = torch.eye(3).to_sparse()
     assert [part.shape for part in private.parts_of(sparse)] == [(2, 3), (3,)]
-    assert private.has_memory(torch.ones(1)) and not private.has_memory(torch._efficientzerotensor(1))
+    assert private.is_zeros(torch._efficientzerotensor(1)) and not private.is_zeros(torch.zeros(1))
     assert private.any_dispatches_itself([private.FakeTensor]) and not private.any_dispatches_itself(
         [torch.nn.Parameter]
     )
@@ -60,6 +60,51 @@ def test_operators():
     mm, x = torch.ops.aten.mm.default, torch.ones(2, 2)
     assert private.schema_of(mm).name == "aten::mm" and private.kernel_of(mm)(x, x).sum() == 8
     assert private.flops_of(mm, (x, x), {}, x) == 16
+
+
+def calls_of(name):
+    x, y, number = torch.ones(2, 2), torch.full((2, 2), 3.0), torch.tensor(2.0)
+    binary = [(x, y), (x, number), (x, 2), (x, 0.1), (x.long(), True), (x.cfloat(), 1j)]
+    base = name.split(".")[1]
+    positional = {
+        **dict.fromkeys(("add", "sub", "mul", "div"), (*binary[:4], (0.1, x), (2, number))),
+        **dict.fromkeys(("add_", "mul_"), binary),
+        **dict.fromkeys(("addmm", "addcmul_", "addcdiv_"), ((x, y, y),)),
+        "div_": binary[:4],
+        "view": [(x, [4]), (number, [])],
+        "transpose": [(x, 0, 1)],
+        "permute": [(x, [1, 0]), (number, [])],
+        "unsqueeze": [(x, -1)],
+        "mm": [(x, y)],
+        "bmm": [(x[None], y[None])],
+        "sum": [(x, [0]), (x, [], True), (x, None)],
+        "lerp_": [(x, y, 0.1), (x, y, 1)],
+    }.get(base, [(x,)])
+    schema = private.schema_of(getattr(getattr(torch.ops.aten, base), name.split(".")[2]))
+    keywords = [{a.name: torch.double if a.name == "dtype" else 3} for a in schema.arguments if a.kwarg_only]
+    return [(args, kwargs) for args in positional for kwargs in ({}, *keywords)]
+
+
+@pytest.mark.parametrize("name", private.BINDINGS)
+def test_a_binding_reaches_its_operator_with_the_same_arguments(name):
+    class Listing(private.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append((str(func), repr((args, kwargs))))
+            raise InterruptedError
+
+    _, base, overload = name.split(".")
+    for args, kwargs in calls_of(name):
+        seen = []
+        for call in (private.BINDINGS[name], getattr(getattr(torch.ops.aten, base), overload)):
+            with Listing(), pytest.raises(InterruptedError):
+                call(*args, **kwargs)
+        assert seen[0] == seen[1] and seen[0][0] == name
+
+
+def test_function_modes():
+    with torch.device("cpu"):
+        assert private.in_function_mode()
+    assert not private.in_function_mode()
 
 
 def test_modes():

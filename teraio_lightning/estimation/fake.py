@@ -51,9 +51,8 @@ class FakeEngine(Engine):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._clock = gpu, _Clock()
         table = _FakeTable(torch.device("meta"), MIB)
-        super().__init__(Room(Residency(table, Store(self._clock, ())), UNLIMITED))
+        super().__init__(Room(Residency(table, Store(self._clock, ())), UNLIMITED), self._pretend)
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.launch = self._pretend
 
     def copy_of(self, module: _Module) -> _Module:
         """The module with fake weights. The original may be on any device, `meta` included."""
@@ -80,7 +79,7 @@ class FakeEngine(Engine):
         inputs, written, _ = super()._blocks_of(op, args, kwargs)
         return inputs, written, []
 
-    def _pretend(self, op: Operator, args: Any, kwargs: Any, growth: int) -> Any:
+    def _pretend(self, room: Room, op: Operator, args: Any, kwargs: Any, growth: int) -> Any:
         fake = any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs)))
         if not fake and (forecast(op, args, kwargs, _CPU) or 0) <= _LARGEST_REAL_TENSOR:
             return op.kernel(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from teraio_lightning.planning.trace import Kind
-from teraio_lightning.torch_private import Storage, has_memory, is_wrapper, parts_of, storage_of
+from teraio_lightning.torch_private import Storage, is_wrapper, is_zeros, parts_of, storage_of
 
 if TYPE_CHECKING:
     from teraio_lightning.runtime.recompute import Origin
@@ -65,7 +65,6 @@ class Table:
         # Storages die on any thread and in the middle of anything, so deaths queue up here.
         self.dead: deque[Block] = deque()
         self._on_death = self.dead.append
-        self.untracked: list[int] = []  # the storages that `gather` met and does not know
         self.tick = 0
         self.resident = 0
         self.live = 0
@@ -93,38 +92,41 @@ class Table:
         shared = self.device.type == "cpu" and storage.is_shared()
         return storage.resizable() and not shared and storage.data_ptr() != 0
 
-    def gather(self, values: Iterable[Any]) -> list[Block]:
-        """The blocks under some tensors or nested lists of them, in order and with repeats."""
+    def gather(self, values: Iterable[Any], untracked: list[int] | None = None) -> list[Block]:
+        """The blocks under some tensors or nested lists of them, in order and with repeats.
+
+        `untracked` receives the ids of the storages that have no block.
+        """
         found = []
         for value in values:
             if isinstance(value, Tensor):
                 try:
                     key = id(storage_of(value))
                 except RuntimeError:
-                    found += self.gather(parts_of(value))
+                    found += self.gather(parts_of(value), untracked)
                     continue
                 block = self.blocks.get(key)
-                if block is None:
-                    self.untracked.append(key)
-                else:
+                if block is not None:
                     found.append(block)
+                elif untracked is not None:
+                    untracked.append(key)
             elif isinstance(value, (list, tuple)):
-                found += self.gather(value)
+                found += self.gather(value, untracked)
         return found
 
-    def register(self, result: Any) -> list[Block]:
+    def register(self, result: Any, untracked: Container[int] = ()) -> list[Block]:
         """Tracks what an operator allocated. Storages from before training stay their owner's business."""
         if isinstance(result, Tensor):
             if type(result) is not Tensor and is_wrapper(result):
-                return self.register([part for part in parts_of(result) if part is not result])
+                return self.register([part for part in parts_of(result) if part is not result], untracked)
             try:
                 storage = storage_of(result)
             except RuntimeError:
-                return self.register(parts_of(result))
+                return self.register(parts_of(result), untracked)
             key = id(storage)
-            if key in self.blocks or key in self.untracked or storage.device != self.device:
+            if key in self.blocks or key in untracked or storage.device != self.device:
                 return []
-            return [self.track(storage)] if storage.resizable() and has_memory(result) else []
+            return [self.track(storage)] if storage.resizable() and not is_zeros(result) else []
         if isinstance(result, (list, tuple)):
-            return [block for item in result for block in self.register(item)]
+            return [block for item in result for block in self.register(item, untracked)]
         return []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -15,17 +14,19 @@ from teraio_lightning.runtime.blocks import DROPPED, Block
 from teraio_lightning.runtime.collectives import Collectives
 from teraio_lightning.runtime.deferred_update import DeferredUpdate
 from teraio_lightning.runtime.forecast import forecast
-from teraio_lightning.runtime.launcher import launch
-from teraio_lightning.runtime.operators import KNOWN, Operator, describe
+from teraio_lightning.runtime.launcher import Launch, launch
+from teraio_lightning.runtime.operators import KNOWN, PLAIN_TENSORS, Operator, describe
 from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.replay import Replay
 from teraio_lightning.runtime.room import Room
+from teraio_lightning.runtime.shortcut import DECLINED, Shortcut
 from teraio_lightning.runtime.splitting import join_results, runs_within, split_call
 from teraio_lightning.torch_private import (
     OperatorMode,
     Storage,
     any_dispatches_itself,
+    in_function_mode,
     is_faking,
     raw_kernels,
     tree_leaves,
@@ -44,13 +45,13 @@ _DIRECT_ACCESS = Operator(direct_access)
 
 
 class Engine(OperatorMode):
-    def __init__(self, room: Room) -> None:
+    def __init__(self, room: Room, launch: Launch = launch) -> None:
         super().__init__()
         self.room, self.residency, self.table = room, room.residency, room.table
         self.device = room.residency.device
         self.recomputer = Recomputer(room, self._run_again)
         self.deferred = DeferredUpdate(room.residency, self._run_deferred)
-        self.launch: Callable[[Operator, Any, Any, int], Any] = partial(launch, room)
+        self._launch, self._shortcut = launch, Shortcut(room, launch)
         self.may_defer = True
         self.slice_size = int(room.budget * SLICE)
         self.replay: Replay | None = None
@@ -73,12 +74,20 @@ class Engine(OperatorMode):
             kwargs = {}
         if types and any_dispatches_itself(types):
             return self._leave_to_subclass(op, args, kwargs)
+        if op.is_view and type(args[0]) in PLAIN_TENSORS and not in_function_mode():
+            return op.quick.kernel(*args, **kwargs)
         if op.is_view or self.passive:
             return op.kernel(*args, **kwargs)
         with self.lock:
             busy, self.busy = self.busy, True
             try:
-                if op.per_tensor:
+                if op.ordinary and not (
+                    self.recorders or self.interruption or self.deferred.queue or self.collecting is not None
+                ):
+                    result = self._shortcut.run(op, args, kwargs, self.replay)
+                    if result is not DECLINED:
+                        return result
+                elif op.per_tensor:
                     return self._run_in_parts(op, args, kwargs)
                 return self._run(op, args, kwargs)
             finally:
@@ -131,7 +140,7 @@ class Engine(OperatorMode):
 
     def before_death(self, storage: Storage) -> None:
         """Called on any thread, and in the middle of anything, so it never waits."""
-        if self.residency.spares.wanted and not self.passive and self.lock.acquire(blocking=False):
+        if self.room.spares.wanted and not self.passive and self.lock.acquire(blocking=False):
             try:
                 self.residency.salvage(storage)
             finally:
@@ -166,7 +175,7 @@ class Engine(OperatorMode):
         inputs, written, untracked = self._blocks_of(op, args, kwargs)
 
         deferred, deferrable = self.deferred, False
-        if (self.updating or deferred.queue or (replay and replay.plan.delays)) and not deferred.running:
+        if (recorders or deferred.queue or (replay and replay.plan.delays)) and not deferred.running:
             deferrable = not untracked and deferred.allows(op, args, inputs)
             if replay and replay.plan.delays and not recorders:
                 if deferrable:
@@ -195,13 +204,12 @@ class Engine(OperatorMode):
                 call = self.recomputer.capture(op, args, kwargs, replay.sources_at[replay.position])
 
         start = self.device.stamp() if recorders else None
-        result = self.launch(op, args, kwargs, growth)
+        result = self._launch(self.room, op, args, kwargs, growth)
         end = self.device.stamp() if recorders else None
 
         if table.dead:  # a new storage may have the id of one that just died
             self.residency.reap()
-        table.untracked = [] if op.name == "aten.lift_fresh.default" else untracked
-        outputs = table.register(result)
+        outputs = table.register(result, () if op.name == "aten.lift_fresh.default" else untracked)
         if written:
             self._note_resizing(written)
         if hold:
@@ -245,13 +253,12 @@ class Engine(OperatorMode):
         """What the operator uses, what it may change, and the storages among them that are not tracked."""
         table = self.table
         untracked: list[int] = []
-        table.untracked = untracked
         if op.shape_only:
             return _NO_BLOCKS, _NO_BLOCKS, untracked
         if op.opaque:
-            inputs = table.gather(tree_leaves((args, kwargs)))
+            inputs = table.gather(tree_leaves((args, kwargs)), untracked)
             return inputs, inputs, untracked
-        inputs = table.gather((*args, *kwargs.values()) if kwargs else args)
+        inputs = table.gather((*args, *kwargs.values()) if kwargs else args, untracked)
         if not op.written:
             return inputs, _NO_BLOCKS, untracked
         places = op.written if "grad_scale" in kwargs else op.written_unless_scaled
@@ -300,18 +307,12 @@ class Engine(OperatorMode):
             self.room.prepare(blocks, growth)
 
     def _account(self, op: Operator, outputs: list[Block]) -> None:
-        table, room, counters = self.table, self.room, self.room.counters
-        grown = outputs[0].size if len(outputs) == 1 else sum([block.size for block in outputs])
         if op.name in self._last_growth:
+            grown = sum(block.size for block in outputs)
             self._last_growth[op.name] = max(grown, self._last_growth[op.name] * 15 // 16)
-        if table.resident > counters.peak:
-            counters.peak = table.resident
-        if table.live > counters.peak_demand:
-            counters.peak_demand = table.live
-        room.note_allocation(grown)
-        if table.resident > room.limit:
-            room.make(0)
-            self.compiled_overshoot |= op.compiled and table.resident > room.budget
+        self.room.account(outputs)
+        if op.compiled and self.table.resident > self.room.budget:
+            self.compiled_overshoot = True
 
     def _guess_growth(self, op: Operator, args: Any, kwargs: Any, inputs: list[Block]) -> int:
         if is_faking():
@@ -337,9 +338,8 @@ class Engine(OperatorMode):
         inputs = table.gather([args, list(kwargs.values())])
         growth = self._guess_growth(op, args, kwargs, inputs)
         self._make_resident(inputs, growth)
-        result = self.launch(op, args, kwargs, growth)
+        result = self._launch(self.room, op, args, kwargs, growth)
         self.residency.reap()
-        table.untracked = []
         if outputs := table.register(result):
             self._account(op, outputs)
         return result

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from teraio_lightning.errors import BudgetError
-from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.runtime.operators import PLAIN_TENSORS, Operator
 from teraio_lightning.runtime.room import Room
 from teraio_lightning.torch_private import Storage
 from teraio_lightning.units import format_size
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+Launch = Callable[[Room, Operator, tuple[Any, ...], dict[str, Any], int], Any]
+
 _SCALARS = (float, int, bool)
 
 
 def launch(room: Room, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], growth: int) -> Any:
     """The inputs are resident, and there is room for the `growth` that the operator is expected to cause."""
-    if op.out_form and not kwargs and growth in room.spares:
-        dtype = _common_dtype(args)
-        if dtype and (spare := room.take_spare(growth)) is not None:
-            return _run_into(spare, dtype, op, args)
-    if growth:
+    if growth and growth >= room.table.min_size:
+        if op.out_form and not kwargs and growth in room.spares:
+            dtype = _common_dtype(args)
+            if dtype and (spare := room.take_spare(growth)) is not None:
+                return _run_into(spare, dtype, op, args)
         room.expect_allocation(growth)
-    device = room.residency.device
-    random_state = device.rng_state() if op.random and device.runs_ahead else None
+    random_state = device.rng_state() if op.random and (device := room.residency.device).runs_ahead else None
     try:
         return op.kernel(*args, **kwargs)
     except torch.OutOfMemoryError as error:
@@ -39,7 +40,7 @@ def _common_dtype(args: tuple[Any, ...]) -> torch.dtype | None:
     """None unless all tensors are ordinary ones of one floating-point type, so that nothing is promoted."""
     dtype = None
     for value in args[0] if type(args[0]) is list else args:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN_TENSORS:
             dtype = dtype or value.dtype
             if value.dtype != dtype or not value.is_cpu or value.layout != torch.strided or value.is_nested:
                 return None

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from teraio_lightning.torch_private import kernel_of, schema_of
+from teraio_lightning.torch_private import BINDINGS, kernel_of, schema_of
+
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 # These never touch an element. `reshape`, `to` and their like are absent: they may copy.
 _VIEWS = frozenset(
@@ -48,8 +51,8 @@ _STATISTICS = ("running_mean", "running_var", "reserve", "reserveSpace", "worksp
 class Operator:
     __slots__ = (
         "async_flag", "changes_elements", "collective", "compiled", "func", "in_place", "is_view", "kernel",
-        "name", "opaque", "out_form", "per_tensor", "random", "replayable", "shape_only", "written",
-        "written_unless_scaled",
+        "name", "opaque", "ordinary", "out_form", "per_tensor", "quick", "random", "replayable", "shape_only",
+        "written", "written_unless_scaled",
     )  # fmt: skip
 
     def __init__(self, func: Any) -> None:
@@ -85,11 +88,25 @@ class Operator:
         self.random = torch.Tag.nondeterministic_seeded in tags
         elementwise = torch.Tag.pointwise in tags or (self.per_tensor and not schema.returns)
         self.changes_elements = builtin and elementwise and base.endswith("_") and not self.random
+        # Its tensors are all positional and none is in a list. At most the first one's elements change.
+        self.ordinary = (
+            builtin
+            and not self.shape_only
+            and (not self.written or (self.changes_elements and len(self.written) == 1))
+            and not any(
+                "Tensor" in str(argument.type) and (argument.kwarg_only or "List" in str(argument.type))
+                for argument in schema.arguments
+            )
+        )
         self.replayable = (
             builtin
             and not self.written
             and (base in _REPLAYABLE or (torch.Tag.pointwise in tags and not self.random))
         )
+        self.quick = self  # the same operator, through its binding if it has one
+        if self.name in BINDINGS:
+            self.quick = copy.copy(self)
+            self.quick.kernel = BINDINGS[self.name]
 
 
 # By id, which is far cheaper than an operator's own hash. Each entry keeps its operator alive.

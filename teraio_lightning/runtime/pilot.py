@@ -98,13 +98,15 @@ class Routine:
         self.trace, self.plan = trace, plan
         self._troubled, self._shrunk = -1, 0  # the first step under a plan starts from another state
         engine = self._engine
-        needed = plan.moves or plan.recipes or plan.prediction.demand > plan.machine.memory
+        # In a memory that is half full each operator's growth matters, and a trace tells it most cheaply.
+        needed = plan.moves or plan.recipes or 2 * plan.prediction.demand > plan.machine.memory
         self.replay = Replay(trace, plan, engine.room, engine.recomputer, blocks) if needed else None
 
     def _watch(self, troubled: bool) -> None:
         assert self.plan is not None
         self._troubled += troubled or self._troubled < 0
-        smaller = self.replay is not None and self._demand < self.plan.prediction.demand * _SHRUNK
+        demand = self.plan.prediction.demand
+        smaller = demand > self.plan.machine.memory and self._demand < demand * _SHRUNK
         self._shrunk = self._shrunk + 1 if smaller else 0
         if self._troubled >= self._patience or self._shrunk >= max(_SHRUNK_STEPS, self._patience):
             self._shrunk *= self._troubled < self._patience

@@ -21,6 +21,11 @@ from teraio_lightning.runtime.room import Room
 _LOOKAHEAD = 6  # operators that may have been skipped
 _UNPLANNED_LEAD = 1 / 16  # of a batch: how early a block that left outside the plan is fetched
 
+# What the shortcut checks and needs at one position: the operator's name, its inputs' slots and bytes, its
+# outputs' slots and bytes, and whether anything departs after it. Plain tuples unpack fastest.
+Cue = tuple[str, list[int], int, tuple[int, ...], int, bool]
+_NO_CUE: Cue = ("", [], 0, (), 0, False)
+
 
 class Replay:
     """Times such as `now` and `Block.due` count operators since this replay began."""
@@ -55,10 +60,11 @@ class Replay:
                 self.sources_at[position].update(recipe.sources)
             for slot in recipe.sources:
                 self._uses[slot].insert(bisect_left(self._uses[slot], recipe.until), recipe.until)
+        self.cues = [*map(self._cue, range(self._length)), _NO_CUE]
         self._lead = max(int(self._length / len(trace.batch_starts) * _UNPLANNED_LEAD), 2)
 
-        self._base = -self._length
-        self._cursor = self._length  # the operator expected next
+        self.base = -self._length
+        self.cursor = self._length  # the operator expected next
         self._batch = range(self._length)
         self.position = -1  # of the running operator; -1 if the trace does not have it
         self.now = 0
@@ -66,22 +72,30 @@ class Replay:
         self._order = itertools.count()
         self._agenda: list[tuple[int, int, int, Block]] = []  # reads, by when to issue them
         self._waiting: list[tuple[int, int, Block]] = []  # issued reads that lack room, by deadline
-        self._postponed: list[tuple[Block, Move, int]] = []  # departures of blocks that were held
+        self.postponed: list[tuple[Block, Move, int]] = []  # departures of blocks that were held
         self.wake_at: float = inf  # when `prefetch` next has work
+
+    def _cue(self, position: int) -> Cue:
+        op = self._ops[position]
+        recomputes = position in self.sources_at or position in self.restores_at
+        if recomputes or not op.inputs or (op.deferrable and self.plan.delays):
+            return _NO_CUE
+        given, growth = self._input_bytes[position], self._growth[position]
+        return op.name, list(op.inputs), given, op.outputs, growth, position in self._departures
 
     def start_batch(self, index: int, *, last: bool | None, resumed: bool) -> None:
         """`resumed` says that something else has been replayed, or nothing, since this one's last batch."""
         starts = self.trace.batch_starts
         if index == 0:
-            self._base += self._length
+            self.base += self._length
         elif last or (last is None and index >= len(starts) - 1):
             index = len(starts) - 1
         else:
             index = min(index, max(len(starts) - 2, 0))
-        continues = starts[index] == self._cursor and not resumed
+        continues = starts[index] == self.cursor and not resumed
         self._batch = range(starts[index], (*starts, self._length)[index + 1])
-        self._cursor = starts[index]
-        self.now = self._base + self._cursor
+        self.cursor = starts[index]
+        self.now = self.base + self.cursor
         if resumed:
             self._reclaim_slots()
         if not continues:
@@ -89,7 +103,7 @@ class Replay:
 
     def locate(self, name: str, blocks: list[Block]) -> int | None:
         """Finds the operator in the trace. Returns what it will allocate, if the trace can tell."""
-        position = self._cursor
+        position = self.cursor
         slots = tuple([block.slot for block in blocks])
         if position == self._length or (op := self._ops[position]).name != name or op.inputs != slots:
             position = self._search(name, blocks)
@@ -97,10 +111,10 @@ class Replay:
                 self.position = -1
                 self.misses += 1
                 return None
-            self._bind(self._ops[position].inputs, blocks)
-            if position != self._cursor:
+            self.bind(self._ops[position].inputs, blocks)
+            if position != self.cursor:
                 self._jump(position)
-        self.position, self._cursor, self.now = position, position + 1, self._base + position
+        self.position, self.cursor, self.now = position, position + 1, self.base + position
         if blocks and sum([block.size for block in blocks]) == self._input_bytes[position]:
             return self._growth[position]
         return None
@@ -109,7 +123,7 @@ class Replay:
         """Called after an operator that `locate` found."""
         if outputs:
             op = self._ops[self.position]
-            self._bind(op.outputs, outputs)
+            self.bind(op.outputs, outputs)
             if op.name == COPY_FOR_UPDATE:  # the copies take the tensors' places in the trace
                 for slot, copy in zip(op.inputs, outputs, strict=False):
                     if (original := self._bound[slot]) is not None:
@@ -117,19 +131,17 @@ class Replay:
         if self.position in self._departures:
             for departure in self._departures[self.position]:
                 if (block := self._bound[departure.tensor]) is not None and block.slot == departure.tensor:
-                    self._depart(block, departure, self._base)
-        if self._postponed:
-            postponed, self._postponed = self._postponed, []
+                    self._depart(block, departure, self.base)
+        if self.postponed:
+            postponed, self.postponed = self.postponed, []
             for block, move, base in postponed:
                 self._depart(block, move, base)
 
     def expects_deferred(self) -> bool:
-        return (
-            bool(self.plan.delays) and self._cursor < self._batch.stop and self._ops[self._cursor].deferrable
-        )
+        return bool(self.plan.delays) and self.cursor < self._batch.stop and self._ops[self.cursor].deferrable
 
     def skip(self) -> None:
-        self._jump(self._cursor + 1)
+        self._jump(self.cursor + 1)
 
     def trade_slots(self, first: Block, second: Block) -> None:
         first.slot, second.slot = second.slot, first.slot
@@ -143,11 +155,11 @@ class Replay:
     def next_use(self, block: Block) -> float:
         if block.slot is None or not (uses := self._uses[block.slot]):
             return inf
-        index = bisect_left(uses, self.now - self._base)
+        index = bisect_left(uses, self.now - self.base)
         if index < len(uses):
-            return self._base + uses[index]
+            return self.base + uses[index]
         dies = self.trace.tensors[block.slot].dies
-        return self._base + self._length + uses[0] if dies is None or dies >= self._length + uses[0] else inf
+        return self.base + self._length + uses[0] if dies is None or dies >= self._length + uses[0] else inf
 
     def expect(self, block: Block) -> None:
         """Arranges the return of a block that leaves, or is away, outside the plan."""
@@ -203,7 +215,7 @@ class Replay:
         elif base + (departure.fetch_at or departure.until) <= self.now:
             return
         elif block.holds:
-            self._postponed.append((block, departure, base))
+            self.postponed.append((block, departure, base))
         else:
             self._plan_return(block, departure, base)
             self._residency.leave(block, to_host=departure.tier == "host")
@@ -222,13 +234,13 @@ class Replay:
         """Brings blocks and agenda to where the plan has them at the cursor, whatever happened before."""
         self._agenda.clear()
         self._waiting.clear()
-        self._postponed.clear()
+        self.postponed.clear()
         self.wake_at = inf
         for block in list(self._room.table.blocks.values()):
             if not block.movable:
                 continue
             for move in self._moves.get(block.slot, ()) if block.slot is not None else ():
-                base = self._base if move.after < self._cursor else self._base - self._length
+                base = self.base if move.after < self.cursor else self.base - self._length
                 if base + move.until >= self.now:
                     if block.state == RESIDENT:
                         self._depart(block, move, base)
@@ -246,9 +258,9 @@ class Replay:
             if bound is not None:
                 bound.slot = slot
 
-    def _bind(self, slots: tuple[int, ...], blocks: list[Block]) -> None:
+    def bind(self, slots: tuple[int, ...], blocks: list[Block]) -> None:
         bound = self._bound
-        for slot, block in zip(slots, blocks, strict=False):
+        for slot, block in zip(slots, blocks):  # noqa: B905 (the keyword costs more than the loop)
             previous = bound[slot]
             if previous is not None and previous.slot == slot:
                 previous.slot = None
@@ -256,7 +268,7 @@ class Replay:
 
     def _search(self, name: str, blocks: list[Block]) -> int:
         """Where the step is now, having left its trace. Weights and other lasting tensors are landmarks."""
-        cursor = self._cursor
+        cursor = self.cursor
         if cursor == self._length:
             return -1
         if self._fits(cursor, name, blocks):
@@ -295,9 +307,9 @@ class Replay:
         return any(self._lasting[slot] for slot in slots)
 
     def _jump(self, position: int) -> None:
-        skipped = range(self._cursor, position)
+        skipped = range(self.cursor, position)
         self.misses += 1
-        self._cursor, self.now = position, self._base + position
+        self.cursor, self.now = position, self.base + position
         if not 0 < len(skipped) <= _LOOKAHEAD:
             self.catch_up()
             return
@@ -305,4 +317,4 @@ class Replay:
             for departure in self._departures.get(missed, ()):
                 block = self._bound[departure.tensor]
                 if block is not None and block.slot == departure.tensor and isinstance(departure, Move):
-                    self._depart(block, departure, self._base)
+                    self._depart(block, departure, self.base)

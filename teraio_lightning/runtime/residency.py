@@ -31,6 +31,7 @@ class Residency:
         self.write_failure: OffloadError | None = None  # until the engine has raised it
         self.read_failure: OffloadError | None = None
         self.on_death: list[Callable[[Block], None]] = []
+        self.on_offloading: Callable[[], object] = tuple
         self._spare: list[tuple[float, int, Block]] = []
         self._order = itertools.count()
 
@@ -194,7 +195,8 @@ class Residency:
 
     def _start_offloading(self) -> None:
         if not self.offloading:
-            self.offloading, self.spares.wanted = True, not self.device.caches_memory
+            self.offloading = True
+            self.on_offloading()
 
     def _allocate(self, block: Block) -> Storage:
         buffer = self.device.allocate(block.size + block.skew)

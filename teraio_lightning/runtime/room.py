@@ -173,6 +173,20 @@ class Room:
             self._until_check += size  # the process does not grow
         return spare
 
+    def account(self, outputs: list[Block]) -> None:
+        """Called with what an operator has allocated."""
+        table, counters = self.table, self.counters
+        if table.resident > counters.peak:
+            counters.peak = table.resident
+        if table.live > counters.peak_demand:
+            counters.peak_demand = table.live
+        for block in outputs:
+            self._until_check -= block.size
+        if self._until_check < 0:
+            self.check_device()
+        if table.resident > self.limit:
+            self.make(0)
+
     def note_allocation(self, size: int) -> None:
         self._until_check -= size
         if self._until_check < 0:

@@ -91,9 +91,14 @@ class Session:
         self._interception.enter_context(visible_compiled_regions())
         self._interception.enter_context(guarded(self.engine))
         if not self.device.caches_memory:
-            self._interception.enter_context(before_storages_die(self.engine.before_death))
+            self.room.residency.on_offloading = self._keep_spares
         self._interception.enter_context(self.engine)
         Session.current = self
+
+    def _keep_spares(self) -> None:
+        self.room.spares.wanted = True
+        finalizer = before_storages_die(self.engine.before_death, self.engine.table.min_size)
+        self._interception.enter_context(finalizer)
 
     def close(self, move_to_cpu: Callable[[bool], None] = lambda fits: None) -> None:
         try:
