@@ -28,7 +28,8 @@ from teraio_lightning.planning.trace import Trace
 
 STAY, SSD, HOST, RECOMPUTE = range(4)
 
-_SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 128, 512
+_SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256, 512
+_OUTER_SHARE = 1 / 6  # of the fewest samples: the least that the first and the last batch each get
 # Seconds of step time that a second of link time is worth. Small, so that they only break ties.
 _WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 2e-3, 5e-4, 1e-4
 _COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
@@ -250,7 +251,14 @@ def _choose_samples(workload: Workload) -> Ints:
     lasting = periods.end - periods.start > length / count
     due = np.bincount(periods.end[lasting] % length, periods.size[lasting], length)
     progress = np.cumsum(workload.seconds / workload.seconds.sum() + due / max(due.sum(), 1))
-    edges = np.unique(np.searchsorted(progress, np.linspace(0, progress[-1], count, endpoint=False)))
+    marks = np.linspace(0, progress[-1], count, endpoint=False)
+    # The update's traffic falls on these two, however many batches lie between.
+    starts, least = [*workload.trace.batch_starts, length], int(_FEWEST_SAMPLES * _OUTER_SHARE)
+    for start, stop in (starts[:2], starts[-2:]):
+        low, high = progress[start] if start else 0, progress[max(stop - 1, start)]
+        if np.count_nonzero(inside := (marks >= low) & (marks < high)) < least:
+            marks = np.concatenate([marks[~inside], np.linspace(low, high, least, endpoint=False)])
+    edges = np.unique(np.searchsorted(progress, marks))
     stretches = zip(edges.tolist(), [*edges[1:].tolist(), length], strict=True)
     samples = np.array([start + int(workload.demand[start:stop].argmax()) for start, stop in stretches])
     return _alike_in_alike_batches(samples, workload.trace)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -28,12 +30,12 @@ from teraio_lightning.planning.trace import Delay, Trace
 
 # In the order tried: the share of memory that the fluid program leaves unused, and the reads' slack.
 _ROUNDINGS = ((0.04, 0.01), (0.1, 0.01), (0.015, 0.0), (0.065, 0.1), (0.2, 0.0), (0.0, 0.05))
-_RECOMPUTING_RESERVES = (0.1, 0.04, 0.18)
-_SIMULATED_OPS = 150_000  # for each approach; long steps get fewer tries, and vary less between them
-_CLOSE_ENOUGH = 1.001  # times the bound
-_EQUALLY_FAST = 1.001
+# Likewise: that share while recipes are chosen, and the share that recipes which need each other may fill.
+_RECOMPUTINGS = ((0.1, 0.2), (0.1, 0.1), (0.04, 0.2), (0.18, 0.1))
+_SIMULATED_OPS = 150_000  # long steps get fewer tries, and vary less between them
+_CLOSE_ENOUGH = 1.0005  # times the bound
+_EQUALLY_FAST = 1.0005
 _WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
-_LARGEST_RECOMPUTED_GROUP = 0.2  # of memory
 
 
 class _Candidate(NamedTuple):
@@ -72,16 +74,20 @@ class _Approach:
         self._costs = recomputation.costs(lifetimes.trace, self._recipes)
         self._fluid = Fluid(self._workload, machine, self._costs)
         self.bound = self._fluid.bound()
+        self._candidates = (
+            self._with_recipes() if recompute else self._roundings(self._workload, (), self._fluid)
+        )
 
     @cached_property
+    def first(self) -> _Candidate:
+        return next(self._candidates)
+
     def best(self) -> _Candidate:
-        effort = max(_SIMULATED_OPS // len(self._workload.seconds), 1)
-        candidates = (
-            self._with_recipes() if self._recompute else self._roundings(self._workload, (), self._fluid)
-        )
-        best = next(candidates)
-        for _ in range(effort - 1):
-            if best.seconds <= self.bound * _CLOSE_ENOUGH or (candidate := next(candidates, None)) is None:
+        best = self.first
+        for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
+            if best.seconds <= self.bound * _CLOSE_ENOUGH:
+                break
+            if (candidate := next(self._candidates, None)) is None:
                 break
             if candidate.beats(best):
                 best = candidate
@@ -90,25 +96,26 @@ class _Approach:
     def _with_recipes(self) -> Iterator[_Candidate]:
         """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
         machine, sizes, searches = self._machine, self._workload.periods.size, []
-        for reserve in _RECOMPUTING_RESERVES:
+        for reserve, largest_group in _RECOMPUTINGS:
             chosen = np.flatnonzero(self._fluid.choose(reserve * machine.memory).fates == RECOMPUTE).tolist()
             chosen.sort(key=lambda index: self._costs[index] / sizes[index])
-            wanted, largest_group = (
-                map(self._recipes.__getitem__, chosen),
-                machine.memory * _LARGEST_RECOMPUTED_GROUP,
-            )
-            recipes = recomputation.combine(self._lifetimes.trace, wanted, int(largest_group))
+            wanted = map(self._recipes.__getitem__, chosen)
+            recipes = recomputation.combine(self._lifetimes.trace, wanted, int(largest_group * machine.memory))
             workload = self._lifetimes.workload(recipes)
-            searches.append(self._roundings(workload, recipes, Fluid(workload, machine)))
-            yield next(searches[-1])
-        for candidates in zip(*searches, strict=True):
+            search = self._roundings(workload, recipes, Fluid(workload, machine))
+            yield (first := next(search))
+            searches.append((first.seconds, search))
+        searches.sort(key=lambda pair: pair[0])
+        for candidates in zip(*(search for _, search in searches), strict=True):
             yield from candidates
 
     def _roundings(
         self, workload: Workload, recipes: tuple[Recipe, ...], fluid: Fluid
     ) -> Iterator[_Candidate]:
         machine = self._machine
-        for reserve, slack in _ROUNDINGS:
+        first, *others = _ROUNDINGS
+        # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
+        for reserve, slack in (first, *(sorted(others, key=sum) if recipes else others)):
             choice = fluid.choose(reserve * machine.memory)
             schedule = time_reads(
                 workload, machine, make_fit(workload, machine, choice.fates), choice.durations, slack
@@ -116,6 +123,19 @@ class _Approach:
             yield _Candidate(workload, recipes, schedule, simulate(workload, machine, schedule))
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Planning makes millions of tuples, and each collection would walk them and all of PyTorch."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
     lifetimes = Lifetimes(trace)
     workload = lifetimes.plain
@@ -129,10 +149,10 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
     )
     chosen, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
     for other in others:
-        score = chosen.best.seconds * chosen.handicap
-        if other.bound * other.handicap * _WORTHWHILE < score and other.best.seconds * other.handicap < score:
+        score = chosen.first.seconds * chosen.handicap
+        if other.bound * other.handicap * _WORTHWHILE < score and other.first.seconds * other.handicap < score:
             chosen = other
-    best = chosen.best
+    best = chosen.best()
     return Plan(
         machine,
         to_moves(best.workload, best.schedule),
@@ -160,14 +180,11 @@ def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> list
         approaches.append(_Approach(lifetimes, machine, recompute=True))
     if room_to_gain():
         recompute = approaches[-1].bound * _WORTHWHILE < approaches[0].bound
-        early = movable_slices(trace)
-        if (
-            early
-            and least_memory((moved := Lifetimes(with_early_slices(trace, early))).plain) <= machine.memory
-        ):
-            approaches.append(_Approach(moved, machine, recompute, early=early))
-        elif delays := latest_delays(trace):
-            approaches.append(
-                _Approach(Lifetimes(with_delays(trace, delays)), machine, recompute, delays=delays)
-            )
+        if delays := latest_delays(trace):
+            moved = Lifetimes(with_delays(trace, delays))
+            approaches.append(_Approach(moved, machine, recompute, delays=delays))
+        if early := movable_slices(trace):
+            moved = Lifetimes(with_early_slices(trace, early))
+            if least_memory(moved.plain) <= machine.memory:
+                approaches.append(_Approach(moved, machine, recompute, early=early))
     return approaches

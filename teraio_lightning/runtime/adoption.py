@@ -79,8 +79,7 @@ def adopt(engine: Engine, state: Iterable[Named]) -> None:
 def _rehouse(engine: Engine, storage: Storage, *, keep_old: bool) -> int:
     """Moves a storage from a mapped file or an array into memory that can be freed, ties and views intact."""
     skew = storage.data_ptr() % _ALIGNMENT
-    memory = engine.device.allocate(storage.nbytes() + skew)
-    memory = memory[skew:] if skew else memory
+    memory = engine.residency.allocate(storage.nbytes(), skew)
     memory.copy_(storage)
     swap_memory(storage, memory)
     if keep_old:  # a NumPy view would dangle

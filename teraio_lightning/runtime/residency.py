@@ -95,11 +95,15 @@ class Residency:
         """Starts to read a block that is away; the caller has made room."""
         copy = block.stash or block.saved
         assert copy is not None
-        buffer = self._allocate(block) if spare is None else spare
+        buffer = self.allocate(block.size, block.skew) if spare is None else spare
         block.transfer = self.store.read(weakref.ref(buffer), copy, priority, block)
         block.buffer, block.state = buffer, ARRIVING
         self.table.resident += block.size
         self.in_flight.add(block)
+
+    def allocate(self, size: int, skew: int) -> Storage:
+        memory = self.device.allocate(size + skew)
+        return memory[skew:] if skew else memory
 
     def cancel_fetch(self, block: Block) -> None:
         self._cancel(block)
@@ -197,10 +201,6 @@ class Residency:
         if not self.offloading:
             self.offloading = True
             self.on_offloading()
-
-    def _allocate(self, block: Block) -> Storage:
-        buffer = self.device.allocate(block.size + block.skew)
-        return buffer[block.skew :] if block.skew else buffer
 
     def _forget(self, block: Block) -> None:
         if block.state == LEAVING:
