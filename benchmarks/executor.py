@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -52,16 +54,18 @@ def main(directory: str = "/var/tmp") -> None:
         copies = [store.reserve_ssd(SIZE) for _ in storages]
         print(f"Measured on {device.describe()}: {store.paths[0]}")
         for direction in ("write", "read"):
-            rounds = [
-                (
-                    through_executor(store, storages, copies, direction),
-                    *(raw(store, direction, n) for n in (1, 2, 4)),
+            runs = [partial(through_executor, store, storages, copies, direction)]
+            runs += [partial(raw, store, direction, threads) for threads in (1, 2, 4)]
+            # Virtual disks pause every so often, and a fixed order would always hit the same run.
+            rates = {run: [] for run in runs}
+            for run in runs[:1] + random.Random(0).sample(runs * ROUNDS, len(runs) * ROUNDS):
+                rates[run].append(run())
+            for name, summary in (("median", median), ("best", max)):
+                ours, *others = map(summary, rates.values())
+                print(
+                    f"{direction}, {name}: {ours / 1e9:.2f} GB/s, raw {max(others) / 1e9:.2f} GB/s, "
+                    f"{ours / max(others):.0%}"
                 )
-                for _ in range(ROUNDS)
-            ]
-            ours, *others = map(median, zip(*rounds, strict=True))
-            best = max(others)
-            print(f"{direction}: {ours / 1e9:.2f} GB/s, raw {best / 1e9:.2f} GB/s, {ours / best:.0%}")
 
 
 if __name__ == "__main__":
