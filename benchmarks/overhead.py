@@ -95,8 +95,8 @@ def operators() -> None:
 
 def fits() -> None:
     common = {"device": "cpu", "precision": "32-true", "directory": "/var/tmp", "default_malloc": True}
-    small = SHAPES["cpu"] | {"steps": 33}
-    large = small | {"hidden": 1024, "layers": 6, "vocabulary": 8192, "rows": 4, "accumulate": 1, "steps": 23}
+    small = SHAPES["cpu"] | {"steps": 27}
+    large = small | {"hidden": 1024, "layers": 6, "vocabulary": 8192, "rows": 4, "accumulate": 1, "steps": 15}
     for title, shape in (("27 M", small), ("92 M", large)):
         stock, ours = in_turns([common | shape, common | shape | {"method": "teraio", "budget": 6 << 30}])
         assert ours["losses"] == stock["losses"]

@@ -147,15 +147,20 @@ def bf16() -> None:
 def scaling() -> None:
     """Times and memory here are measured, on this CPU."""
     show("trace", "operators", "planning s", "planner's peak MiB", "ours", "bound", header=True)
-    for model, size in (("llama3-70b", 32), ("llama3-8b", 136), ("llama3-8b", 1360)):
-        trace = paper_trace(model, size)
-        plan, seconds = timed_plan(trace, machine())
+    cases = {
+        f"{model}, batch {size}": (paper_trace(model, size), machine())
+        for model, size in (("llama3-70b", 32), ("llama3-8b", 136), ("llama3-8b", 1360))
+    }
+    mixed = with_batches(traced("llama3-8b", 1, 8192, 8, 1, "bf16-mixed"), 13)
+    cases["llama3-8b in bf16, 13 x 8192"] = mixed, machine("h100")
+    for title, (trace, hardware) in cases.items():
+        plan, seconds = timed_plan(trace, hardware)
         tracemalloc.start()
-        make_plan(trace, machine())
+        make_plan(trace, hardware)
         peak = tracemalloc.get_traced_memory()[1] >> 20
         tracemalloc.stop()
         shares = plan.prediction.share_of_ideal, plan.best_share_of_ideal
-        show(f"{model}, batch {size}", len(trace.ops), f"{seconds:.1f}", peak, *shares)
+        show(title, len(trace.ops), f"{seconds:.1f}", peak, *shares)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pickle
+from dataclasses import replace
 from functools import partial
 
 import lightning as L
@@ -10,6 +11,7 @@ import pytest
 import torch
 from support import MIB, Model, batches, compare, moved_update, state_of
 
+from teraio_lightning.planning.plan import Move
 from teraio_lightning.runtime.session import Session
 
 
@@ -177,3 +179,20 @@ def test_deferring_can_be_turned_off():
     assert not deferred(
         lambda side: side.fit(Model(), batches(4), gradient_clip_val=0.5), defer_update=False
     )[0]
+
+
+def test_a_plan_may_send_away_what_a_deferred_operator_has_just_made(monkeypatch):
+    plan_for = Session.plan_for
+
+    def with_more_moves(session, trace, recompute):
+        plan = plan_for(session, trace, recompute)
+        ops = plan.reordered(trace).ops
+        made = [(slot, at) for at, op in enumerate(ops) if op.deferrable for slot in op.outputs]
+        assert made and plan.delays
+        return replace(plan, moves=(*plan.moves, *(Move(slot, at, None, at + 9, "ssd") for slot, at in made)))
+
+    monkeypatch.setattr(Session, "plan_for", with_more_moves)
+    watch = compare(
+        lambda side: side.fit(Model(depth=2), gradient_clip_val=0.1), memory_budget=2 * MIB, recompute=False
+    )
+    assert watch.session.engine.deferred.done

@@ -100,7 +100,9 @@ class _Approach:
             chosen = np.flatnonzero(self._fluid.choose(reserve * machine.memory).fates == RECOMPUTE).tolist()
             chosen.sort(key=lambda index: self._costs[index] / sizes[index])
             wanted = map(self._recipes.__getitem__, chosen)
-            recipes = recomputation.combine(self._lifetimes.trace, wanted, int(largest_group * machine.memory))
+            recipes = recomputation.combine(
+                self._lifetimes.trace, wanted, int(largest_group * machine.memory)
+            )
             workload = self._lifetimes.workload(recipes)
             search = self._roundings(workload, recipes, Fluid(workload, machine))
             yield (first := next(search))
@@ -150,7 +152,10 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
     chosen, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
     for other in others:
         score = chosen.first.seconds * chosen.handicap
-        if other.bound * other.handicap * _WORTHWHILE < score and other.first.seconds * other.handicap < score:
+        if (
+            other.bound * other.handicap * _WORTHWHILE < score
+            and other.first.seconds * other.handicap < score
+        ):
             chosen = other
     best = chosen.best()
     return Plan(

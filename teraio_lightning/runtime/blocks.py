@@ -61,6 +61,7 @@ class Block(weakref.ref[Storage]):
 class Table:
     def __init__(self, device: torch.device, min_size: int) -> None:
         self.device, self.min_size = device, max(min_size, 1)
+        self._on_cpu = device.type == "cpu"
         self.blocks: dict[int, Block] = {}
         # Storages die on any thread and in the middle of anything, so deaths queue up here.
         self.dead: deque[Block] = deque()
@@ -89,7 +90,7 @@ class Table:
         return block if block is not None and block() is storage else None
 
     def is_own_memory(self, storage: Storage) -> bool:
-        shared = self.device.type == "cpu" and storage.is_shared()
+        shared = self._on_cpu and storage.is_shared()
         return storage.resizable() and not shared and storage.data_ptr() != 0
 
     def gather(self, values: Iterable[Any], untracked: list[int] | None = None) -> list[Block]:

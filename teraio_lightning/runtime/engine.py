@@ -69,15 +69,17 @@ class Engine(OperatorMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        op = KNOWN.get(id(func)) or describe(func)
+        try:
+            op = KNOWN[id(func)]
+        except KeyError:
+            op = describe(func)
         if kwargs is None:
             kwargs = {}
         if types and any_dispatches_itself(types):
             return self._leave_to_subclass(op, args, kwargs)
-        if op.is_view and type(args[0]) in PLAIN_TENSORS and not in_function_mode():
-            return op.quick.kernel(*args, **kwargs)
         if op.is_view or self.passive:
-            return op.kernel(*args, **kwargs)
+            plain = op.is_view and type(args[0]) in PLAIN_TENSORS and not in_function_mode()
+            return (op.quick if plain else op).kernel(*args, **kwargs)
         with self.lock:
             busy, self.busy = self.busy, True
             try:
@@ -284,12 +286,15 @@ class Engine(OperatorMode):
                 block.movable = block.size >= table.min_size and table.is_own_memory(storage)
 
     def _run_deferred(self, op: Operator, args: Any, kwargs: Any) -> Any:
-        before = self.updating, self.collecting
-        self.updating, self.collecting = True, None
+        """Its results are held meanwhile: no transfer may start on memory that is about to change hands."""
+        before, results = (self.updating, self.collecting), list[Block]()
+        self.updating, self.collecting = True, results
         try:
             return self._run(op, args, kwargs)
         finally:
             self.updating, self.collecting = before
+            for block in results:
+                block.holds -= 1
 
     def _make_resident(self, blocks: list[Block], growth: int) -> None:
         table = self.table

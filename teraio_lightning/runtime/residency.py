@@ -119,7 +119,7 @@ class Residency:
     def hand_over(self, made: Block, block: Block) -> None:
         """Gives a block without memory that of a new one, which is left counting for nothing."""
         contents = made()
-        assert contents is not None
+        assert contents is not None and made.state == RESIDENT
         self.occupy(block, contents)
         self.table.live -= made.size
         made.size, made.movable, block.tick = 0, False, self.table.tick
