@@ -28,7 +28,7 @@ SHAPES = {
         "rows": 2,
         "length": 256,
         "accumulate": 2,
-        "steps": 10,
+        "steps": 9,
     },
     "gpu": {
         "hidden": 1536,
