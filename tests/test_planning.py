@@ -125,6 +125,13 @@ def test_algorithm_1_is_never_faster():
     assert min(ratios) >= 0.995 and np.mean(ratios) > 1.05
 
 
+def test_planning_goes_on_where_interior_points_do_not_converge(monkeypatch):
+    usual = make_plan(*random_case(0))
+    monkeypatch.setattr("teraio_lightning.planning.program._MOST_INTERIOR_STEPS", 1)
+    plan = make_plan(*random_case(0))
+    assert plan.moves and plan.bound_seconds == pytest.approx(usual.bound_seconds)
+
+
 def test_frozen_weights_are_never_written_again():
     trace = network(0, 1, frozen=True)
     plan = make_plan(trace, Machine(Lifetimes(trace).plain.peak_demand // 5, 1e4, 1e4))

@@ -11,6 +11,8 @@ import numpy as np
 
 from teraio_lightning.planning.lifetimes import Floats
 
+_MOST_INTERIOR_STEPS = 200  # a few dozen are usual, but on some programs the method circles for ever
+
 
 class Program:
     """Minimises cost over non-negative columns. Rows and columns are fixed by the first other call."""
@@ -47,12 +49,13 @@ class Program:
 
     def solve(self) -> Floats:
         # Interior points are faster from scratch, and the simplex method after bounds have changed.
-        self._solver.setOptionValue("solver", "simplex" if self._warm else "ipm")
-        self._solver.run()
-        self._warm = True
-        if self._solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            raise ArithmeticError(f"The planner's linear program ended with {self._solver.getModelStatus()}.")
-        return np.array(self._solver.getSolution().col_value)
+        for method in ("simplex",) if self._warm else ("ipm", "simplex"):
+            self._solver.setOptionValue("solver", method)
+            self._solver.run()
+            if self._solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+                self._warm = True
+                return np.array(self._solver.getSolution().col_value)
+        raise ArithmeticError(f"The planner's linear program ended with {self._solver.getModelStatus()}.")
 
     def objective(self) -> float:
         return float(self._solver.getObjectiveValue())
@@ -70,5 +73,6 @@ class Program:
         solver = highspy.Highs()
         solver.setOptionValue("output_flag", False)
         solver.setOptionValue("threads", 1)
+        solver.setOptionValue("ipm_iteration_limit", _MOST_INTERIOR_STEPS)
         solver.passModel(model)
         return solver
