@@ -93,6 +93,10 @@ class _Approach:
                 best = candidate
         return best
 
+    def release(self) -> None:
+        """Frees the solvers, which are most of the planner's memory."""
+        del self._candidates, self._fluid
+
     def _with_recipes(self) -> Iterator[_Candidate]:
         """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
         machine, sizes, searches = self._machine, self._workload.periods.size, []
@@ -157,7 +161,11 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
             and other.first.seconds * other.handicap < score
         ):
             chosen = other
+    for approach in approaches:
+        if approach is not chosen:
+            approach.release()
     best = chosen.best()
+    chosen.release()
     return Plan(
         machine,
         to_moves(best.workload, best.schedule),

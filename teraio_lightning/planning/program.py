@@ -75,4 +75,5 @@ class Program:
         solver.setOptionValue("threads", 1)
         solver.setOptionValue("ipm_iteration_limit", _MOST_INTERIOR_STEPS)
         solver.passModel(model)
+        self._columns.clear()
         return solver

@@ -16,6 +16,7 @@ from teraio_lightning.config import Share, TeraIOConfig, resolve
 from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import free_host_memory
 from teraio_lightning.errors import BudgetError, ConfigError
+from teraio_lightning.libc import trim_heap
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine, Plan
 from teraio_lightning.planning.planner import make_plan
@@ -39,6 +40,7 @@ from teraio_lightning.units import MIB, format_size, round_up
 _DEFAULT_HOST_SHARE = Share(0.5)
 _PLANNED_HOST_SHARE = 0.95  # the arena fragments
 _SUGGESTION_MARGIN = 1.1
+_PLANNER_MEMORY = 256 * MIB
 
 
 class Rank(NamedTuple):
@@ -127,7 +129,18 @@ class Session:
         machine = Machine(self.room.limit, 1.0, 1.0) if fits else self.machine()
         if not fits:
             self.show_progress(f"planning {len(trace.ops):,} operators")
+            if self.device.headroom(self.budget):
+                self._make_room_for_planner()
         return make_plan(trace, machine, recompute=recompute)
+
+    def _make_room_for_planner(self) -> None:
+        """On the CPU it works in the memory that the budget is for."""
+        room, size = self.room, min(self.budget // 4, _PLANNER_MEMORY)
+        needed = room.needed
+        room.make(size)
+        room.needed = needed
+        room.spares.shrink_to(0)
+        trim_heap()
 
     def machine(self) -> Machine:
         """What this rank can count on."""
