@@ -36,7 +36,7 @@ def test_the_monitor_logs_what_moved(capsys):
     assert int(rows[0]["teraio/unplanned_fetches"]) > 0 == int(rows[-1]["teraio/unplanned_fetches"])
     assert all(MIB < int(row["teraio/peak_bytes"]) <= TIGHT["memory_budget"] for row in rows)
     assert 0 < float(rows[0]["teraio/stall_seconds"]) < float(rows[0]["teraio/step_seconds"])
-    assert "MiB, stall" in capsys.readouterr().out
+    assert "MiB, stall" in " ".join(capsys.readouterr().out.split())  # the bar may wrap
 
 
 def test_the_monitor_warns_once_of_a_slow_drive(monkeypatch):
