@@ -5,15 +5,15 @@ python benchmarks/overhead.py [operators] [fits]
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
-from statistics import median
+from statistics import quantiles
 from typing import Any
 
 import lightning as L
 import torch
+from experiments import chosen
 from training import SHAPES
 from turns import in_turns
 
@@ -100,17 +100,13 @@ def fits() -> None:
     for title, shape in (("27 M", small), ("92 M", large)):
         stock, ours = in_turns([common | shape, common | shape | {"method": "teraio", "budget": 6 << 30}])
         assert ours["losses"] == stock["losses"]
-        ratios = sorted(a / b for a, b in zip(ours["steady"], stock["steady"], strict=True))
-        low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
+        low, middle, high = quantiles(a / b for a, b in zip(ours["steady"], stock["steady"], strict=True))
         print(
-            f"CPU, a Llama of {title} parameters that fits: {median(ratios) - 1:+.1%} on a step of "
+            f"CPU, a Llama of {title} parameters that fits: {middle - 1:+.1%} on a step of "
             f"{stock['seconds']:.1f} s (quartiles {low - 1:+.1%} and {high - 1:+.1%})"
         )
 
 
 if __name__ == "__main__":
-    experiments = {run.__name__: run for run in (operators, fits)}
-    if unknown := set(sys.argv[1:]) - set(experiments):
-        sys.exit(f"Unknown experiment {unknown.pop()!r}. Choose from {', '.join(experiments)}.")
-    for name in sys.argv[1:] or experiments:
-        experiments[name]()
+    for experiment in chosen(operators, fits):
+        experiment()

@@ -5,7 +5,6 @@ python benchmarks/paper.py [activity] [configurations] [sweep] [bf16] [scaling]
 
 from __future__ import annotations
 
-import sys
 import time
 import tracemalloc
 from dataclasses import replace
@@ -15,6 +14,7 @@ from statistics import mean
 import numpy as np
 import torch
 from algorithm1 import algorithm1
+from experiments import chosen
 
 from teraio_lightning.devices.cuda import FRAGMENTATION
 from teraio_lightning.estimation.causal_lm import CausalLM
@@ -164,9 +164,7 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    experiments = {run.__name__: run for run in (activity, configurations, sweep, bf16, scaling)}
-    if unknown := set(sys.argv[1:]) - set(experiments):
-        sys.exit(f"Unknown experiment {unknown.pop()!r}. Choose from {', '.join(experiments)}.")
+    experiments = chosen(activity, configurations, sweep, bf16, scaling)
     print("Simulated: shares of ideal speed, from roofline times.")
-    for name in sys.argv[1:] or experiments:
-        experiments[name]()
+    for experiment in experiments:
+        experiment()

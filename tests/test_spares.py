@@ -8,6 +8,7 @@ from support import KIB, MIB, Model, assert_same_bits, compare
 
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.devices.cpu import CpuDevice
+from teraio_lightning.planning.planner import make_plan
 from teraio_lightning.runtime import launcher, operators
 from teraio_lightning.runtime.session import Session
 
@@ -101,3 +102,16 @@ def test_ctrl_c_while_a_storage_dies_is_not_lost(offloading, monkeypatch):
         del tensor
     with pytest.raises(KeyboardInterrupt):
         torch.ones(1)
+
+
+def test_the_planner_finds_a_quarter_of_the_budget_free(monkeypatch):
+    used = []
+
+    def noting(*arguments, **options):
+        room = Session.current.room
+        used.append((room.table.resident + room.spares.bytes) / room.budget)
+        return make_plan(*arguments, **options)
+
+    monkeypatch.setattr("teraio_lightning.runtime.session.make_plan", noting)
+    compare(lambda side: side.fit(Model()), memory_budget=4 * MIB)
+    assert max(used) <= 0.75

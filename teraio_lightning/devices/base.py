@@ -103,6 +103,10 @@ class Device(ABC):
         """Undoes `start`."""
         return
 
+    def trim(self) -> None:
+        """Makes freed memory available to code other than PyTorch's."""
+        return
+
     def overhead(self, tracked: int, budget: int) -> int:
         """Called now and then. Returns the part of the budget that tensors must leave free."""
         return 0

@@ -62,6 +62,9 @@ class CpuDevice(Device):
         self._untracked = _anonymous_memory()
 
     def stop(self) -> None:
+        self.trim()
+
+    def trim(self) -> None:
         libc.trim_heap()
 
     def overhead(self, tracked: int, budget: int) -> int:
@@ -70,7 +73,7 @@ class CpuDevice(Device):
         held = _anonymous_memory()
         self._untracked = min(self._untracked, held - tracked)
         if held - self._untracked > max(budget, tracked + _LEAST_SLACK):
-            libc.trim_heap()
+            self.trim()
             self._untracked = _anonymous_memory() - tracked
         return 0
 

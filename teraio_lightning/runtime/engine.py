@@ -62,7 +62,7 @@ class Engine(OperatorMode):
         self.updating = False  # a failure waits, so that no checkpoint holds half an optimizer step
         self.interruption: BaseException | None = None  # likewise
         self.compiled_overshoot = False
-        self.collecting: list[Block] | None = None  # receives, held, whatever is allocated
+        self._held_results: list[Block] | None = None
         self._collectives = Collectives(room.holds)
         self._last_growth: dict[str, int] = {}  # of the operators that have no forecast
 
@@ -84,7 +84,10 @@ class Engine(OperatorMode):
             busy, self.busy = self.busy, True
             try:
                 if op.ordinary and not (
-                    self.recorders or self.interruption or self.deferred.queue or self.collecting is not None
+                    self.recorders
+                    or self.interruption
+                    or self.deferred.queue
+                    or self._held_results is not None
                 ):
                     result = self._shortcut.run(op, args, kwargs, self.replay)
                     if result is not DECLINED:
@@ -163,6 +166,18 @@ class Engine(OperatorMode):
             finally:
                 self.busy = busy
 
+    @contextmanager
+    def holding_results(self) -> Iterator[None]:
+        """What operators allocate meanwhile stays resident."""
+        outer, held = self._held_results, list[Block]()
+        self._held_results = held
+        try:
+            yield
+        finally:
+            self._held_results = outer
+            for block in held:
+                block.holds -= 1
+
     def _run(
         self,
         op: Operator,
@@ -202,7 +217,7 @@ class Engine(OperatorMode):
         if replay:
             if replay.now >= replay.wake_at:
                 replay.prefetch(growth)
-            if replay.position in replay.sources_at and self.collecting is None:
+            if replay.position in replay.sources_at and self._held_results is None:
                 call = self.recomputer.capture(op, args, kwargs, replay.sources_at[replay.position])
 
         start = self.device.stamp() if recorders else None
@@ -218,16 +233,16 @@ class Engine(OperatorMode):
             hold(inputs + outputs)
         elif op.collective:
             self._collectives.started(op, args, inputs, outputs, result)
-        if self.collecting is not None:
+        if self._held_results is not None:
             for block in outputs:
                 block.holds += 1
-            self.collecting += outputs
+            self._held_results += outputs
         if deferrable:
             deferred.involved.update(inputs, outputs)
         if call:
             self.recomputer.attach(call, result, outputs)
         for recorder in recorders:
-            replayable = op.replayable and not untracked and self.collecting is None
+            replayable = op.replayable and not untracked and self._held_results is None
             stamps = arrival, start, end
             recorder.note(op.name, inputs, outputs, written, replayable, self.updating, deferrable, stamps)
         if outputs:
@@ -287,14 +302,12 @@ class Engine(OperatorMode):
 
     def _run_deferred(self, op: Operator, args: Any, kwargs: Any) -> Any:
         """Its results are held meanwhile: no transfer may start on memory that is about to change hands."""
-        before, results = (self.updating, self.collecting), list[Block]()
-        self.updating, self.collecting = True, results
+        updating, self.updating = self.updating, True
         try:
-            return self._run(op, args, kwargs)
+            with self.holding_results():
+                return self._run(op, args, kwargs)
         finally:
-            self.updating, self.collecting = before
-            for block in results:
-                block.holds -= 1
+            self.updating = updating
 
     def _make_resident(self, blocks: list[Block], growth: int) -> None:
         table = self.table

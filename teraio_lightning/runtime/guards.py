@@ -174,17 +174,13 @@ class _Guards:
         if kind.__module__.startswith("torch.") or engine.busy or engine.passive:
             yield
             return
-        held: list[Block] = []
         running = [True]
         self._hold(_tensors_in(received()), lambda: not running)
-        outer, engine.collecting = engine.collecting, held
         try:
-            yield
+            with engine.holding_results():
+                yield
         finally:
-            engine.collecting = outer
             running.clear()
-            for block in held:
-                block.holds -= 1
 
     def _hold(self, tensors: list[torch.Tensor], is_over: Callable[[], bool]) -> None:
         ticks = self._table.tick

@@ -21,7 +21,7 @@ _SCALARS = (float, int, bool)
 
 def launch(room: Room, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], growth: int) -> Any:
     """The inputs are resident, and there is room for the `growth` that the operator is expected to cause."""
-    if growth and growth >= room.table.min_size:
+    if growth >= room.table.min_size:
         if op.out_form and not kwargs and growth in room.spares:
             dtype = _common_dtype(args)
             if dtype and (spare := room.take_spare(growth)) is not None:

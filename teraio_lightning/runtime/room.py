@@ -108,6 +108,14 @@ class Room:
                 self._overshoot(size)
                 return
 
+    def clear(self, size: int) -> None:
+        """Leaves up to `size` bytes of the budget unused, for work of teraio's own."""
+        needed = self.needed
+        self.make(size)
+        self.needed = needed
+        self.spares.shrink_to(0)
+        self.residency.device.trim()
+
     def evict(self, size: int, *, not_before: float = -inf, write_ahead: bool = False) -> bool:
         """Starts to evict about `size` bytes, of blocks needed after `not_before`. False if none can."""
         if write_ahead and not self.foresight:
@@ -181,9 +189,7 @@ class Room:
         if table.live > counters.peak_demand:
             counters.peak_demand = table.live
         for block in outputs:
-            self._until_check -= block.size
-        if self._until_check < 0:
-            self.check_device()
+            self.note_allocation(block.size)
         if table.resident > self.limit:
             self.make(0)
 

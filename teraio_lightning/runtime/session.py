@@ -16,7 +16,6 @@ from teraio_lightning.config import Share, TeraIOConfig, resolve
 from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import free_host_memory
 from teraio_lightning.errors import BudgetError, ConfigError
-from teraio_lightning.libc import trim_heap
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine, Plan
 from teraio_lightning.planning.planner import make_plan
@@ -129,18 +128,9 @@ class Session:
         machine = Machine(self.room.limit, 1.0, 1.0) if fits else self.machine()
         if not fits:
             self.show_progress(f"planning {len(trace.ops):,} operators")
-            if self.device.headroom(self.budget):
-                self._make_room_for_planner()
+            if self.device.reads_host:  # the planner works in the memory that the budget is for
+                self.room.clear(min(self.budget // 4, _PLANNER_MEMORY))
         return make_plan(trace, machine, recompute=recompute)
-
-    def _make_room_for_planner(self) -> None:
-        """On the CPU it works in the memory that the budget is for."""
-        room, size = self.room, min(self.budget // 4, _PLANNER_MEMORY)
-        needed = room.needed
-        room.make(size)
-        room.needed = needed
-        room.spares.shrink_to(0)
-        trim_heap()
 
     def machine(self) -> Machine:
         """What this rank can count on."""
@@ -198,8 +188,7 @@ class Session:
 
     @cached_property
     def _host_link(self) -> float:
-        self.room.make(self.device.chunk_size)
-        self.room.needed = 0
+        self.room.clear(self.device.chunk_size)
         return measure_host_link(self.device)
 
     def _users_of(self, directory: Path) -> int:
