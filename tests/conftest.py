@@ -5,9 +5,15 @@ import pytest
 import torch
 from late_device import LateDevice
 
+from teraio_lightning.devices import Device
+from teraio_lightning.devices.cpu import CpuDevice
+from teraio_lightning.devices.cuda import CudaDevice
 from teraio_lightning.runtime.session import Session
 
 pytest.register_assert_rewrite("support")
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
+
+from support import ACCELERATOR  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -38,15 +44,30 @@ def _no_session_is_left_open(tmp_path, monkeypatch):
     assert left is None
 
 
+@pytest.fixture(autouse=True)
+def _small_models_on_a_gpu(request, monkeypatch):
+    """Their budgets are below cuBLAS's workspace, so only tensors count. tests/gpu caps the allocator."""
+    if ACCELERATOR != "cuda" or request.path.parent.name == "gpu":
+        return
+    monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")
+    monkeypatch.setattr(CudaDevice, "start", Device.start)
+    monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
+    torch.use_deterministic_algorithms(True)
+
+
 @pytest.fixture
 def quick_operators(monkeypatch):
     """For tests of what a plan chooses, which a busy machine's timings must not decide."""
-    monkeypatch.setattr("teraio_lightning.devices.cpu.CpuDevice.seconds_between", lambda *_: 25e-6)
+    for kind in (CpuDevice, CudaDevice):
+        monkeypatch.setattr(kind, "seconds_between", lambda *_: 25e-6)
 
 
 @pytest.fixture
 def late_device(monkeypatch):
     """Makes the strategies of this test run on the simulated device."""
+    if ACCELERATOR == "cuda":  # the real thing
+        yield None
+        return
     device = LateDevice(delay=0.0002)
     monkeypatch.setattr("teraio_lightning.strategy.offloading.open_device", lambda _: device)
     monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")

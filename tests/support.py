@@ -29,6 +29,7 @@ gc.freeze()  # or every collection walks all of PyTorch
 
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parent.parent
+ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
 VOCAB, WIDTH = 256, 96
 # The default model has 1.9 MiB of weights and needs about 11 MiB.
 TIGHT = {"memory_budget": 1536 * KIB, "min_tensor_size": 4 * KIB}
@@ -154,7 +155,7 @@ class Side:
     """A scenario builds its trainers here, and does not learn which side it is."""
 
     options: dict | None
-    accelerator: str = "cpu"
+    accelerator: str = ACCELERATOR
     watch: Watch = field(default_factory=Watch)
 
     def trainer(self, *, stock=False, callbacks=(), **settings):
@@ -190,7 +191,7 @@ def assert_same_bits(ours, stock):
     assert pairs and not different, f"{len(different)} of {len(pairs)} results differ"
 
 
-def compare(scenario, *, accelerator="cpu", offloads=True, within=1.0, **options):
+def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **options):
     """Same bits, real traffic, budget held. Returns teraio's `Watch`."""
     sides = Side(None, accelerator), Side(TIGHT | options, accelerator)
     results = []

@@ -10,7 +10,20 @@ from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAver
 from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from lightning.pytorch.trainer.connectors import accelerator_connector
 from lightning.pytorch.tuner import Tuner
-from support import MIB, QUIET, TIGHT, VOCAB, Model, Net, Side, batches, compare, loss_of, state_of
+from support import (
+    ACCELERATOR,
+    MIB,
+    QUIET,
+    TIGHT,
+    VOCAB,
+    Model,
+    Net,
+    Side,
+    batches,
+    compare,
+    loss_of,
+    state_of,
+)
 from torch.utils.data import DataLoader
 
 from teraio_lightning import ConfigError, TeraIOStrategy
@@ -38,8 +51,8 @@ def test_manual_optimization_with_two_optimizers():
 
 def test_grad_scaler_with_skipped_steps():
     def scenario(side):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**21, backoff_factor=0.25)
-        plugin = MixedPrecision("16-mixed", "cpu", scaler)
+        scaler = torch.amp.GradScaler(ACCELERATOR, init_scale=2.0**21, backoff_factor=0.25)
+        plugin = MixedPrecision("16-mixed", ACCELERATOR, scaler)
         state = side.fit(Model(depth=2), batches(6, length=16), plugins=[plugin], gradient_clip_val=1.0)
         assert scaler.get_scale() < 2.0**21 and state[1][0]
         return state

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 from late_device import LateDevice
-from support import KIB, assert_same_bits
+from support import ACCELERATOR, KIB, assert_same_bits
 
 from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.devices.cpu import CpuDevice
+from teraio_lightning.devices import open_device
 from teraio_lightning.planning.deferred_update import latest_delays
 from teraio_lightning.planning.plan import Machine, Move, Recipe
 from teraio_lightning.planning.planner import make_plan
@@ -37,7 +37,7 @@ CHANGES = [
     lambda x, y: x[3:9].add_(y[:6].tanh()),
     lambda x, y: x.data.t().clamp_(-0.5, 0.5),
     lambda x, y: torch.sin(y.clone(), out=x),
-    lambda x, y: x.numpy().__imul__(0.5),
+    lambda x, y: (x.numpy() if x.is_cpu else torch.from_dlpack(x)).__imul__(0.5),
     lambda x, y: torch._foreach_mul_([x, x.t()], 0.99),
 ]
 
@@ -75,8 +75,8 @@ def run_step(weights, buffers, optimizer, seed, detour):
 def run_program(seed, session=None):
     torch.manual_seed(seed)
     choose = random.Random(seed)
-    weights = [torch.randn(SIDE, SIDE, requires_grad=True) for _ in range(8)]
-    buffers = [torch.randn(SIDE, SIDE) for _ in range(4)]
+    weights = [torch.randn(SIDE, SIDE, requires_grad=True, device=ACCELERATOR) for _ in range(8)]
+    buffers = [torch.randn(SIDE, SIDE, device=ACCELERATOR) for _ in range(4)]
     optimizer = torch.optim.AdamW(weights, foreach=choose.random() < 0.5)
     results = []
     for step in range(STEPS):
@@ -99,7 +99,7 @@ def run_program(seed, session=None):
         with session.optimizer_step(optimizer, automatic=True) if session else nullcontext():
             optimizer.step(closure)
         if detour:
-            results.append(detour.choice(weights).detach().numpy().tobytes())
+            results.append(detour.choice(weights).numpy(force=True).tobytes())
         if session:
             with session.engine.between_operators():
                 session.pilot.end_training_batch(ends_step=True, typical=True, may_freeze=step > 0)
@@ -137,8 +137,10 @@ def wrong(plan, trace, choose):
 
 def check(seed):
     choose = random.Random(-seed)
-    simulated = choose.random() < 0.7
-    device = LateDevice(choose.choice([0, 0.0005]), seed) if simulated else CpuDevice()
+    simulated = choose.random() < 0.7 and ACCELERATOR == "cpu"
+    device = (
+        LateDevice(choose.choice([0, 0.0005]), seed) if simulated else open_device(torch.device(ACCELERATOR))
+    )
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
     config = TeraIOConfig.from_options(
         memory_budget=budget, host_memory=host, offload_dirs="ssd", min_tensor_size=KIB

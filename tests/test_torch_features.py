@@ -76,7 +76,9 @@ def test_buffers_changed_in_place_and_channels_last():
             self.register_buffer("history", torch.zeros(8, 48, 8, 8))
 
         def training_step(self, tokens, batch_idx):
-            out = self.net(tokens.float()[..., None, None].expand(2, 48, 8, 8) * torch.randn(8, 8))
+            out = self.net(
+                tokens.float()[..., None, None].expand(2, 48, 8, 8) * torch.randn(8, 8).to(self.device)
+            )
             self.history.data[batch_idx] += out.detach()[0]
             return out.square().mean()
 
@@ -99,7 +101,9 @@ def test_tensor_subclasses():
     class Subclassed(Model):
         def training_step(self, tokens, batch_idx):
             if batch_idx == 0:
-                self.pair = TwoTensor(torch.zeros(2, 48, VOCAB), torch.ones(2, 48, VOCAB))
+                self.pair = TwoTensor(
+                    *(torch.full((2, 48, VOCAB), n, device=self.device) for n in (0.0, 1.0))
+                )
             logits = self.net(tokens).as_subclass(Tagged)
             self.pair = self.pair * 0.5 + logits.detach().as_subclass(torch.Tensor)
             return loss_of(logits, tokens).as_subclass(torch.Tensor)
@@ -116,9 +120,12 @@ def test_every_dtype():
     dtypes += [torch.float16, torch.bfloat16, torch.float64, torch.complex64]
 
     class Keeper(L.Callback):
-        def on_train_batch_end(self, *_):
-            earlier = getattr(self, "kept", [torch.ones(5001, 3)] * len(dtypes))
-            mixed = [torch.rand(5001, 3) * 3 + old.conj().to(torch.complex64).real for old in earlier]
+        def on_train_batch_end(self, _, model, *__):
+            earlier = getattr(self, "kept", [torch.ones(5001, 3, device=model.device)] * len(dtypes))
+            mixed = [
+                torch.rand(5001, 3, device=model.device) * 3 + old.conj().to(torch.complex64).real
+                for old in earlier
+            ]
             self.kept = [new.to(dtype).t().t() for new, dtype in zip(mixed, dtypes, strict=True)]
 
     def scenario(side):

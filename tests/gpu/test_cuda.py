@@ -1,6 +1,5 @@
 """Parity and the budget on a real GPU, with deterministic algorithms and delays injected between kernels."""
 
-import os
 import random
 from functools import partial
 
@@ -13,7 +12,6 @@ from support import MIB, Model, Net, Side, batches, compare
 from teraio_lightning import BudgetError
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 # The model has 390 MiB of weights and needs about 2 GiB.
 OPTIONS = {"accelerator": "cuda", "memory_budget": 512 * MIB, "min_tensor_size": "64KiB", "host_memory": 0}
