@@ -8,10 +8,13 @@ import pytest
 from algorithm1 import algorithm1
 from support import FULL_EFFORT
 
-from teraio_lightning.planning.early_update import movable_slices
+from teraio_lightning.planning.deferred_update import latest_delays, with_delays
+from teraio_lightning.planning.early_update import movable_slices, with_early_slices
+from teraio_lightning.planning.fluid import Fluid
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine
-from teraio_lightning.planning.planner import make_plan
+from teraio_lightning.planning.planner import least_seconds, make_plan
+from teraio_lightning.planning.recompute import candidates, costs
 from teraio_lightning.planning.schedule import from_moves, least_memory
 from teraio_lightning.planning.simulator import simulate
 from teraio_lightning.planning.trace import Op, Slice, TensorRecord, Trace
@@ -171,3 +174,14 @@ def test_repeating_a_batch_equals_tracing_more_of_them():
     stretched, traced = with_batches(network(3, 3), 6), network(3, 6)
     assert (stretched.batch_starts, stretched.slices) == (traced.batch_starts, traced.slices)
     assert np.array_equal(Lifetimes(stretched).plain.demand, Lifetimes(traced).plain.demand)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bound_covers_every_combination_of_mechanisms(seed):
+    trace, machine = random_case(seed)
+    orders = trace, with_delays(trace, latest_delays(trace)), with_early_slices(trace, movable_slices(trace))
+    least = least_seconds(trace, machine)
+    for order in orders:
+        workload = Lifetimes(order).plain
+        if least_memory(workload) <= machine.memory:
+            assert least <= Fluid(workload, machine, costs(order, candidates(workload))).bound() * 1.000001

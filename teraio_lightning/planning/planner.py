@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +66,7 @@ class _Approach:
         early: tuple[int, ...] = (),
         delays: tuple[Delay, ...] = (),
     ) -> None:
-        self._lifetimes, self._machine, self._recompute = lifetimes, machine, recompute
+        self._lifetimes, self._machine, self.recomputes = lifetimes, machine, recompute
         self.early, self.delays = early, delays
         self.handicap = _WORTHWHILE ** (bool(early or delays) + recompute)
         self._workload = lifetimes.plain
@@ -92,6 +92,9 @@ class _Approach:
             if candidate.beats(best):
                 best = candidate
         return best
+
+    def without_recomputation(self) -> _Approach:
+        return _Approach(self._lifetimes, self._machine, False, self.early, self.delays)
 
     def release(self) -> None:
         """Frees the solvers, which are most of the planner's memory."""
@@ -150,9 +153,14 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
         return Plan(machine, (), (), simulate(workload, machine, nothing).prediction, trace.seconds)
 
     # Where one operator exceeds the memory, evicting everything everywhere would not help.
-    approaches = _approaches(
+    approaches, bound = _survey(
         lifetimes, replace(machine, memory=max(machine.memory, least_memory(workload))), recompute
     )
+    best_order = min(approaches, key=lambda approach: approach.bound)
+    if best_order.recomputes and (best_order.early or best_order.delays):
+        without, recomputing = approaches[:2]
+        if without.bound <= recomputing.bound * _WORTHWHILE:  # so it may be of no use in this order either
+            approaches.append(best_order.without_recomputation())
     chosen, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
     for other in others:
         score = chosen.first.seconds * chosen.handicap
@@ -171,7 +179,7 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
         to_moves(best.workload, best.schedule),
         best.recipes,
         replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
-        min(approach.bound for approach in approaches),
+        bound,
         chosen.early,
         chosen.delays,
     )
@@ -179,25 +187,30 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
 
 def least_seconds(trace: Trace, machine: Machine, *, recompute: bool = True) -> float:
     """No plan's step is faster."""
-    return min(approach.bound for approach in _approaches(Lifetimes(trace), machine, recompute))
+    return _survey(Lifetimes(trace), machine, recompute)[1]
 
 
-def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> list[_Approach]:
-    trace = lifetimes.trace
+def _survey(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
+    """The approaches worth trying, and a bound that also holds for those left out."""
+    ideal = lifetimes.trace.seconds
     approaches = [_Approach(lifetimes, machine, recompute=False)]
+    for approach in _with_more_mechanisms(lifetimes, machine, recompute):
+        if min(known.bound for known in approaches) <= ideal * _WORTHWHILE:
+            return approaches, ideal
+        approaches.append(approach())
+    return approaches, min(approach.bound for approach in approaches)
 
-    def room_to_gain() -> bool:
-        return min(approach.bound for approach in approaches) > trace.seconds * _WORTHWHILE
 
-    if recompute and room_to_gain():
-        approaches.append(_Approach(lifetimes, machine, recompute=True))
-    if room_to_gain():
-        recompute = approaches[-1].bound * _WORTHWHILE < approaches[0].bound
-        if delays := latest_delays(trace):
-            moved = Lifetimes(with_delays(trace, delays))
-            approaches.append(_Approach(moved, machine, recompute, delays=delays))
-        if early := movable_slices(trace):
-            moved = Lifetimes(with_early_slices(trace, early))
-            if least_memory(moved.plain) <= machine.memory:
-                approaches.append(_Approach(moved, machine, recompute, early=early))
-    return approaches
+def _with_more_mechanisms(
+    lifetimes: Lifetimes, machine: Machine, recompute: bool
+) -> Iterator[Callable[[], _Approach]]:
+    """Recomputation may pay only once the update has moved, so each order of the step is tried with it."""
+    trace = lifetimes.trace
+    if recompute:
+        yield partial(_Approach, lifetimes, machine, recompute)
+    if delays := latest_delays(trace):
+        yield lambda: _Approach(Lifetimes(with_delays(trace, delays)), machine, recompute, delays=delays)
+    if early := movable_slices(trace):
+        moved = Lifetimes(with_early_slices(trace, early))
+        if least_memory(moved.plain) <= machine.memory:
+            yield partial(_Approach, moved, machine, recompute, early=early)
