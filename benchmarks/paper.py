@@ -1,6 +1,6 @@
 """Simulates the TERAIO paper's experiments, bf16 training and the planner's scaling. Needs no GPU.
 
-python benchmarks/paper.py [activity] [configurations] [sweep] [bf16] [scaling]
+python benchmarks/paper.py [activity] [configurations] [sweep] [bf16] [mistimed] [scaling]
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from algorithm1 import algorithm1
 from experiments import chosen
+from pace import simulated_seconds
 
 from teraio_lightning.devices.cuda import FRAGMENTATION
 from teraio_lightning.estimation.causal_lm import CausalLM
@@ -144,6 +145,19 @@ def bf16() -> None:
         )
 
 
+def mistimed() -> None:
+    """What it costs to plan from a profile whose operators were faster or slower than they really are."""
+    errors = (0.8, 1.0, 1.25)
+    show("model", "batch", *(f"profiled at {error:g}x the true times" for error in errors), header=True)
+    for model, (_, _, sizes, _) in PAPER.items():
+        trace, shares = paper_trace(model, sizes[0]), []
+        for error in errors:
+            profiled = replace(trace, ops=tuple(op._replace(seconds=op.seconds * error) for op in trace.ops))
+            plan = make_plan(profiled, machine())
+            shares.append(trace.seconds / simulated_seconds(profiled, plan, 1 / error))
+        show(model, sizes[0], *shares)
+
+
 def scaling() -> None:
     """Times and memory here are measured, on this CPU."""
     show("trace", "operators", "planning s", "planner's peak MiB", "ours", "bound", header=True)
@@ -164,7 +178,7 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    experiments = chosen(activity, configurations, sweep, bf16, scaling)
+    experiments = chosen(activity, configurations, sweep, bf16, mistimed, scaling)
     print("Simulated: shares of ideal speed, from roofline times.")
     for experiment in experiments:
         experiment()

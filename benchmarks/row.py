@@ -20,10 +20,12 @@ import lightning as L
 import psutil
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from pace import measured_pace, simulated_seconds
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from teraio_lightning import TeraIOStrategy
+from teraio_lightning.planning.measurement import Measurement
 
 WARM_UP_STEPS = 3  # two are profiled, and one settles into the plan
 
@@ -79,7 +81,8 @@ class Probe(L.Callback):
         self.steps: list[list[float]] = []  # seconds, tokens and bytes written
         self.tokens = self.peak = 0
         self.baseline = self.held()
-        self.teraio: dict[str, float] = {}
+        self.session: Any = None
+        self.measured: list[Measurement] = []
         threading.Thread(target=self.watch, daemon=True).start()
 
     def held(self) -> int:
@@ -111,13 +114,9 @@ class Probe(L.Callback):
 
     def on_train_start(self, trainer: Any = None, *_: Any) -> None:
         self.peak = 0
-        if trainer and (session := getattr(trainer.strategy, "session", None)):
-
-            def after_step(step: Any) -> None:
-                if plan := session.pilot.training.plan:
-                    self.teraio = {"predicted": plan.prediction.seconds, "unplanned": step.unplanned_fetches}
-
-            session.meter.listeners.append(after_step)
+        self.session = trainer and getattr(trainer.strategy, "session", None)
+        if self.session:
+            self.session.meter.listeners.append(self.measured.append)
         self.await_turn()
 
     def on_train_batch_end(
@@ -127,7 +126,7 @@ class Probe(L.Callback):
 
     def on_train_end(self, *_: Any) -> None:
         steps = self.steps[WARM_UP_STEPS:]
-        self.result = self.teraio | {
+        self.result = {
             "losses": self.losses,
             "steady": [seconds for seconds, _, _ in steps],
             "seconds": median(seconds for seconds, _, _ in steps),
@@ -135,6 +134,18 @@ class Probe(L.Callback):
             "written": median(written for _, _, written in steps),
             "peak": self.peak - self.baseline,
         }
+        if self.session and self.session.pilot.training.plan:
+            self.result |= self.against_the_plan()
+
+    def against_the_plan(self) -> dict[str, float]:
+        routine, steps = self.session.pilot.training, self.measured[WARM_UP_STEPS:]
+        figures = {"unplanned": max(step.unplanned_fetches for step in steps)}
+        if not self.job.vary_lengths:  # or else the trace is of other work
+            figures["predicted"] = routine.plan.prediction.seconds
+            if self.job.device == "cpu":
+                pace = median(measured_pace(routine.plan, step) for step in steps)
+                figures["repaced"] = simulated_seconds(routine.trace, routine.plan, pace)
+        return figures
 
 
 class Module(L.LightningModule):

@@ -20,6 +20,18 @@ from turns import Result, in_turns
 from teraio_lightning.doctor import default_device
 
 MIB = 1 << 20
+COLUMNS = (
+    "row",
+    "tokens/s",
+    "of ideal",
+    "step s",
+    "simulated, profiled pace",
+    "simulated, measured pace",
+    "peak MiB",
+    "MiB written a step",
+    "unplanned fetches",
+    "loss",
+)
 SHAPES = {
     "cpu": {
         "hidden": 512,
@@ -111,10 +123,7 @@ class Table:
         self.common, self.rows, self.failed = common, {}, False
         self.waiting: dict[str, dict[str, Any]] = {}
         self.stock: dict[object, Result] = {}  # the first row with the same work and malloc is the ideal
-        print(
-            "| row | tokens/s | of ideal | step s | predicted | peak MiB | written MiB | unplanned | loss |"
-        )
-        print("|---" * 9 + "|")
+        print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
 
     def add(self, title: str, **changes: Any) -> None:
         self.waiting[title] = self.common | changes
@@ -131,7 +140,7 @@ class Table:
         stock = self.stock.setdefault(conditions, result)
         if "problem" in result:
             self.failed |= result["problem"] == "failed"
-            print(f"| {title} | {result['problem']} |" + " |" * 7, flush=True)
+            print(f"| {title} | {result['problem']} |" + " |" * (len(COLUMNS) - 2), flush=True)
             return
         # A GPU's default kernels are not deterministic; tests/gpu compares bits with ones that are.
         exact = job.get("method") == "teraio" and job["device"] == "cpu"
@@ -144,7 +153,10 @@ class Table:
             f"{result['tokens_a_second']:.0f}",
             f"{self.rows[title]['share']:.0%}",
             f"{result['seconds']:.2f}",
-            f"{result['predicted']:.2f}" if "predicted" in result else "",
+            *(
+                f"{result[key] / result['seconds'] - 1:+.0%}" if key in result else ""
+                for key in ("predicted", "repaced")
+            ),
             result["peak"] // MIB,
             f"{result['written'] / MIB:.0f}",
             result.get("unplanned", ""),
