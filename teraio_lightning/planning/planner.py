@@ -34,6 +34,7 @@ _ROUNDINGS = ((0.04, 0.01), (0.1, 0.01), (0.015, 0.0), (0.065, 0.1), (0.2, 0.0),
 _RECOMPUTINGS = ((0.1, 0.2), (0.1, 0.1), (0.04, 0.2), (0.18, 0.1))
 _SIMULATED_OPS = 150_000  # long steps get fewer tries, and vary less between them
 _CLOSE_ENOUGH = 1.0005  # times the bound
+_CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
 _EQUALLY_FAST = 1.0005
 _WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
 
@@ -84,14 +85,18 @@ class _Approach:
 
     def best(self) -> _Candidate:
         best = self.first
+        close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if self.recomputes else _CLOSE_ENOUGH)
         for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
-            if best.seconds <= self.bound * _CLOSE_ENOUGH:
+            if best.seconds <= close_enough:
                 break
             if (candidate := next(self._candidates, None)) is None:
                 break
             if candidate.beats(best):
                 best = candidate
         return best
+
+    def could_beat(self, score: float) -> bool:
+        return self.bound * self.handicap * _WORTHWHILE < score
 
     def without_recomputation(self) -> _Approach:
         return _Approach(self._lifetimes, self._machine, False, self.early, self.delays)
@@ -153,27 +158,10 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
         return Plan(machine, (), (), simulate(workload, machine, nothing).prediction, trace.seconds)
 
     # Where one operator exceeds the memory, evicting everything everywhere would not help.
-    approaches, bound = _survey(
+    approaches, bound = _approaches(
         lifetimes, replace(machine, memory=max(machine.memory, least_memory(workload))), recompute
     )
-    best_order = min(approaches, key=lambda approach: approach.bound)
-    if best_order.recomputes and (best_order.early or best_order.delays):
-        without, recomputing = approaches[:2]
-        if without.bound <= recomputing.bound * _WORTHWHILE:  # so it may be of no use in this order either
-            approaches.append(best_order.without_recomputation())
-    chosen, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
-    for other in others:
-        score = chosen.first.seconds * chosen.handicap
-        if (
-            other.bound * other.handicap * _WORTHWHILE < score
-            and other.first.seconds * other.handicap < score
-        ):
-            chosen = other
-    for approach in approaches:
-        if approach is not chosen:
-            approach.release()
-    best = chosen.best()
-    chosen.release()
+    chosen, best = _fastest(approaches)
     return Plan(
         machine,
         to_moves(best.workload, best.schedule),
@@ -185,13 +173,43 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
     )
 
 
+def _fastest(approaches: list[_Approach]) -> tuple[_Approach, _Candidate]:
+    """First tries vary, so an approach with a better bound stays in the running after a worse one."""
+    leader, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
+    finalists = [leader]
+    for other in others:
+        score = finalists[0].first.seconds * finalists[0].handicap
+        if other.could_beat(score) and other.first.seconds * other.handicap < score:
+            finalists.insert(0, other)
+        else:
+            other.release()
+    chosen, best = finalists[0], finalists[0].best()
+    for other in finalists[1:]:
+        score = best.seconds * chosen.handicap
+        if other.could_beat(score) and (candidate := other.best()).seconds * other.handicap < score:
+            chosen, best = other, candidate
+    for finalist in finalists:
+        finalist.release()
+    return chosen, best
+
+
 def least_seconds(trace: Trace, machine: Machine, *, recompute: bool = True) -> float:
     """No plan's step is faster."""
     return _survey(Lifetimes(trace), machine, recompute)[1]
 
 
+def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
+    approaches, bound = _survey(lifetimes, machine, recompute)
+    best = min(approaches, key=lambda approach: approach.bound)
+    if best.recomputes and (best.early or best.delays):
+        without, recomputing = approaches[:2]
+        if without.bound <= recomputing.bound * _WORTHWHILE:  # so it may be of no use in this order either
+            approaches.append(best.without_recomputation())
+    return approaches, bound
+
+
 def _survey(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
-    """The approaches worth trying, and a bound that also holds for those left out."""
+    """Adds mechanisms until little is left to gain. The bound also holds for those left out."""
     ideal = lifetimes.trace.seconds
     approaches = [_Approach(lifetimes, machine, recompute=False)]
     for approach in _with_more_mechanisms(lifetimes, machine, recompute):
