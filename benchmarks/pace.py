@@ -1,11 +1,10 @@
-"""Tells the simulator's own error from that of the profiled operator times."""
+"""Simulates a plan with other operator times than those it was made for."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from teraio_lightning.planning.lifetimes import Lifetimes
-from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.schedule import from_moves
 from teraio_lightning.planning.simulator import simulate
@@ -17,8 +16,3 @@ def simulated_seconds(trace: Trace, plan: Plan, pace: float) -> float:
     workload = Lifetimes(plan.reordered(trace)).workload(plan.recipes)
     paced = replace(workload, seconds=workload.seconds * pace)
     return simulate(paced, plan.machine, from_moves(paced, plan.moves)).prediction.seconds
-
-
-def measured_pace(plan: Plan, step: Measurement) -> float:
-    """For a CPU. A GPU goes on computing during part of what the host counts as a stall."""
-    return (step.seconds - step.stall_seconds) / (plan.prediction.seconds - plan.prediction.stall_seconds)

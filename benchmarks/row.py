@@ -20,7 +20,7 @@ import lightning as L
 import psutil
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from pace import measured_pace, simulated_seconds
+from pace import simulated_seconds
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -135,16 +135,20 @@ class Probe(L.Callback):
             "peak": self.peak - self.baseline,
         }
         if self.session and self.session.pilot.training.plan:
-            self.result |= self.against_the_plan()
+            self.result |= self.against_the_plan(self.result["steady"])
 
-    def against_the_plan(self) -> dict[str, float]:
+    def against_the_plan(self, seconds: list[float]) -> dict[str, float]:
+        """`seconds` are the steady steps' own. The meter's include the wait for a turn."""
         routine, steps = self.session.pilot.training, self.measured[WARM_UP_STEPS:]
         figures = {"unplanned": max(step.unplanned_fetches for step in steps)}
-        if not self.job.vary_lengths:  # or else the trace is of other work
-            figures["predicted"] = routine.plan.prediction.seconds
-            if self.job.device == "cpu":
-                pace = median(measured_pace(routine.plan, step) for step in steps)
-                figures["repaced"] = simulated_seconds(routine.trace, routine.plan, pace)
+        if self.job.vary_lengths:  # the trace is of other work
+            return figures
+        expected = routine.plan.prediction
+        figures["predicted"] = expected.seconds
+        if self.job.device == "cpu":  # a GPU computes during part of the host's stalls
+            busy = median(whole - step.stall_seconds for whole, step in zip(seconds, steps, strict=True))
+            pace = busy / (expected.seconds - expected.stall_seconds)
+            figures["repaced"] = simulated_seconds(routine.trace, routine.plan, pace)
         return figures
 
 
