@@ -212,9 +212,10 @@ def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **o
 @contextmanager
 def moved_update():
     """Whether moving the update pays depends on timing, which must not decide what is tested."""
+    real = planner._approaches
 
     def last_alone(*arguments):
-        approaches, bound = planner._survey(*arguments)
+        approaches, bound = real(*arguments)
         return approaches[-1:], bound
 
     with patch.multiple(planner, _WORTHWHILE=0.5, _approaches=last_alone):

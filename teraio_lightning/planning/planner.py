@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,7 +67,7 @@ class _Approach:
         early: tuple[int, ...] = (),
         delays: tuple[Delay, ...] = (),
     ) -> None:
-        self._lifetimes, self._machine, self.recomputes = lifetimes, machine, recompute
+        self._lifetimes, self._machine, self._recompute = lifetimes, machine, recompute
         self.early, self.delays = early, delays
         self.handicap = _WORTHWHILE ** (bool(early or delays) + recompute)
         self._workload = lifetimes.plain
@@ -85,7 +85,7 @@ class _Approach:
 
     def best(self) -> _Candidate:
         best = self.first
-        close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if self.recomputes else _CLOSE_ENOUGH)
+        close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if self._recompute else _CLOSE_ENOUGH)
         for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
             if best.seconds <= close_enough:
                 break
@@ -98,8 +98,8 @@ class _Approach:
     def could_beat(self, score: float) -> bool:
         return self.bound * self.handicap * _WORTHWHILE < score
 
-    def without_recomputation(self) -> _Approach:
-        return _Approach(self._lifetimes, self._machine, False, self.early, self.delays)
+    def with_recomputation(self) -> _Approach:
+        return _Approach(self._lifetimes, self._machine, True, self.early, self.delays)
 
     def release(self) -> None:
         """Frees the solvers, which are most of the planner's memory."""
@@ -195,40 +195,44 @@ def _fastest(approaches: list[_Approach]) -> tuple[_Approach, _Candidate]:
 
 def least_seconds(trace: Trace, machine: Machine, *, recompute: bool = True) -> float:
     """No plan's step is faster."""
-    return _survey(Lifetimes(trace), machine, recompute)[1]
+    return _approaches(Lifetimes(trace), machine, recompute)[1]
 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
-    approaches, bound = _survey(lifetimes, machine, recompute)
-    best = min(approaches, key=lambda approach: approach.bound)
-    if best.recomputes and (best.early or best.delays):
-        without, recomputing = approaches[:2]
-        if without.bound <= recomputing.bound * _WORTHWHILE:  # so it may be of no use in this order either
-            approaches.append(best.without_recomputation())
-    return approaches, bound
-
-
-def _survey(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
-    """Adds mechanisms until little is left to gain. The bound also holds for those left out."""
+    """Adds mechanisms until little is left to gain. Returns a bound that also holds for those left out."""
     ideal = lifetimes.trace.seconds
     approaches = [_Approach(lifetimes, machine, recompute=False)]
-    for approach in _with_more_mechanisms(lifetimes, machine, recompute):
-        if min(known.bound for known in approaches) <= ideal * _WORTHWHILE:
-            return approaches, ideal
-        approaches.append(approach())
-    return approaches, min(approach.bound for approach in approaches)
 
+    def bound() -> float:
+        return min(approach.bound for approach in approaches)
 
-def _with_more_mechanisms(
-    lifetimes: Lifetimes, machine: Machine, recompute: bool
-) -> Iterator[Callable[[], _Approach]]:
-    """Recomputation may pay only once the update has moved, so each order of the step is tried with it."""
-    trace = lifetimes.trace
+    def room_to_gain() -> bool:
+        return bound() > ideal * _WORTHWHILE
+
     if recompute:
-        yield partial(_Approach, lifetimes, machine, recompute)
+        if not room_to_gain():
+            return approaches, ideal
+        approaches.append(approaches[0].with_recomputation())
+    recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
+    moved: list[_Approach] = []
+    for order, early, delays in _with_moved_update(lifetimes.trace, machine):
+        if not moved and not room_to_gain():
+            return approaches, ideal
+        moved.append(_Approach(order, machine, recomputing_pays, early, delays))
+    approaches += moved
+    if moved and recompute and not recomputing_pays:  # it may pay once the update has moved
+        if not room_to_gain():
+            return approaches, ideal
+        approaches += [approach.with_recomputation() for approach in moved]
+    return approaches, bound()
+
+
+def _with_moved_update(
+    trace: Trace, machine: Machine
+) -> Iterator[tuple[Lifetimes, tuple[int, ...], tuple[Delay, ...]]]:
     if delays := latest_delays(trace):
-        yield lambda: _Approach(Lifetimes(with_delays(trace, delays)), machine, recompute, delays=delays)
+        yield Lifetimes(with_delays(trace, delays)), (), delays
     if early := movable_slices(trace):
         moved = Lifetimes(with_early_slices(trace, early))
         if least_memory(moved.plain) <= machine.memory:
-            yield partial(_Approach, moved, machine, recompute, early=early)
+            yield moved, early, ()
