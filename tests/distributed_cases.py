@@ -185,7 +185,7 @@ def fsdp_resume():
 
 def spawn():
     states = []
-    for strategy in (DDPStrategy(start_method="spawn"), TeraIOStrategy(**OPTIONS, start_method="spawn")):
+    for strategy in (DDPStrategy(start_method="fork"), TeraIOStrategy(**OPTIONS, start_method="spawn")):
         torch.manual_seed(0)
         fit(strategy, model := Reporting(), count=4)
         states.append(model.state_dict())

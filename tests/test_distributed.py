@@ -35,12 +35,10 @@ def test_two_nodes_under_slurm():
     )
 
 
-def test_fsdp():
-    with_lightning("fsdp", "fsdp_mixed_precision", "fsdp_shards_by_itself", "tensor_parallel")
-
-
-def test_fsdp_checkpoints_resume_on_this_and_another_world_size():
-    with_lightning("fsdp_save", "fsdp_resume")
+def test_fsdp_and_its_checkpoints_on_this_and_another_world_size():
+    with_lightning(
+        "fsdp", "fsdp_mixed_precision", "fsdp_shards_by_itself", "tensor_parallel", "fsdp_save", "fsdp_resume"
+    )
     with_lightning("fsdp_resume", devices=1)
 
 

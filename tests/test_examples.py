@@ -1,4 +1,4 @@
-"""Every example and the GPU benchmark's script, run small."""
+"""Every example and the GPU benchmark's script, run small. test_install.py runs minimal.py."""
 
 import csv
 import re
@@ -34,10 +34,6 @@ def pretrained():
     config = LlamaConfig(hidden_size=256, intermediate_size=1024, num_hidden_layers=2, vocab_size=256)
     LlamaForCausalLM(config).bfloat16().save_pretrained("model")
     return ["--model", "model", "--steps", "2", "--length", "32"]
-
-
-def test_minimal():
-    assert OFFLOADED in run("minimal.py", TERAIO_MEMORY_BUDGET="64MiB")
 
 
 def test_finetune_on_a_users_file(pretrained):
