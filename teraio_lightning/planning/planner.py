@@ -200,7 +200,7 @@ def least_seconds(trace: Trace, machine: Machine, *, recompute: bool = True) -> 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
     """Adds mechanisms until little is left to gain. Returns a bound that also holds for those left out."""
-    ideal = lifetimes.trace.seconds
+    trace, ideal = lifetimes.trace, lifetimes.trace.seconds
     approaches = [_Approach(lifetimes, machine, recompute=False)]
 
     def bound() -> float:
@@ -214,25 +214,20 @@ def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tupl
             return approaches, ideal
         approaches.append(approaches[0].with_recomputation())
     recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
-    moved: list[_Approach] = []
-    for order, early, delays in _with_moved_update(lifetimes.trace, machine):
-        if not moved and not room_to_gain():
-            return approaches, ideal
-        moved.append(_Approach(order, machine, recomputing_pays, early, delays))
+    early, delays = movable_slices(trace), latest_delays(trace)
+    if (early or delays) and not room_to_gain():
+        return approaches, ideal
+    moved = []
+    if delays:
+        order = Lifetimes(with_delays(trace, delays))
+        moved.append(_Approach(order, machine, recomputing_pays, delays=delays))
+    if early:
+        order = Lifetimes(with_early_slices(trace, early))
+        if least_memory(order.plain) <= machine.memory:
+            moved.append(_Approach(order, machine, recomputing_pays, early=early))
     approaches += moved
     if moved and recompute and not recomputing_pays:  # it may pay once the update has moved
         if not room_to_gain():
             return approaches, ideal
         approaches += [approach.with_recomputation() for approach in moved]
     return approaches, bound()
-
-
-def _with_moved_update(
-    trace: Trace, machine: Machine
-) -> Iterator[tuple[Lifetimes, tuple[int, ...], tuple[Delay, ...]]]:
-    if delays := latest_delays(trace):
-        yield Lifetimes(with_delays(trace, delays)), (), delays
-    if early := movable_slices(trace):
-        moved = Lifetimes(with_early_slices(trace, early))
-        if least_memory(moved.plain) <= machine.memory:
-            yield moved, early, ()

@@ -69,10 +69,7 @@ class Engine(OperatorMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        try:
-            op = KNOWN[id(func)]
-        except KeyError:
-            op = describe(func)
+        op = KNOWN.get(id(func)) or describe(func)
         if kwargs is None:
             kwargs = {}
         if types and any_dispatches_itself(types):
