@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -28,6 +29,7 @@ from teraio_lightning import TeraIOStrategy
 from teraio_lightning.planning.measurement import Measurement
 
 WARM_UP_STEPS = 3  # two are profiled, and one settles into the plan
+OWN_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
 
 
 @dataclass
@@ -80,6 +82,7 @@ class Probe(L.Callback):
         self.losses: list[float] = []
         self.steps: list[list[float]] = []  # seconds, tokens and bytes written
         self.tokens = self.peak = 0
+        self.status = os.open("/proc/self/status", os.O_RDONLY)
         self.baseline = self.held()
         self.session: Any = None
         self.measured: list[Measurement] = []
@@ -88,8 +91,8 @@ class Probe(L.Callback):
     def held(self) -> int:
         if self.job.device == "cuda":
             return torch.cuda.max_memory_reserved()
-        status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-        return sum(int(status[name].split()[0]) for name in ("RssAnon", "RssShmem")) * 1024
+        # Kept short, because every operator of a teraio row waits while this holds the GIL.
+        return sum(map(int, OWN_MEMORY.findall(os.pread(self.status, 4096, 0)))) * 1024
 
     def watch(self) -> None:
         while True:

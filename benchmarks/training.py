@@ -24,7 +24,7 @@ COLUMNS = (
     "row",
     "tokens/s",
     "of ideal",
-    "step s",
+    "step s (range)",
     "simulated, profiled pace",
     "simulated, measured pace",
     "peak MiB",
@@ -152,7 +152,7 @@ class Table:
             title,
             f"{result['tokens_a_second']:.0f}",
             f"{self.rows[title]['share']:.0%}",
-            f"{result['seconds']:.2f}",
+            f"{result['seconds']:.2f} ({min(result['steady']):.1f} to {max(result['steady']):.1f})",
             *(
                 f"{result[key] / result['seconds'] - 1:+.0%}" if key in result else ""
                 for key in ("predicted", "repaced")
