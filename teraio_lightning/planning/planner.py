@@ -67,7 +67,7 @@ class _Approach:
         early: tuple[int, ...] = (),
         delays: tuple[Delay, ...] = (),
     ) -> None:
-        self._lifetimes, self._machine, self._recompute = lifetimes, machine, recompute
+        self._lifetimes, self._machine = lifetimes, machine
         self.early, self.delays = early, delays
         self.handicap = _WORTHWHILE ** (bool(early or delays) + recompute)
         self._workload = lifetimes.plain
@@ -75,6 +75,7 @@ class _Approach:
         self._costs = recomputation.costs(lifetimes.trace, self._recipes)
         self._fluid = Fluid(self._workload, machine, self._costs)
         self.bound = self._fluid.bound()
+        self._close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if recompute else _CLOSE_ENOUGH)
         self._candidates = (
             self._with_recipes() if recompute else self._roundings(self._workload, (), self._fluid)
         )
@@ -85,9 +86,8 @@ class _Approach:
 
     def best(self) -> _Candidate:
         best = self.first
-        close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if self._recompute else _CLOSE_ENOUGH)
         for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
-            if best.seconds <= close_enough:
+            if best.seconds <= self._close_enough:
                 break
             if (candidate := next(self._candidates, None)) is None:
                 break
@@ -96,7 +96,7 @@ class _Approach:
         return best
 
     def could_beat(self, score: float) -> bool:
-        return self.bound * self.handicap * _WORTHWHILE < score
+        return self._close_enough * self.handicap < score
 
     def with_recomputation(self) -> _Approach:
         return _Approach(self._lifetimes, self._machine, True, self.early, self.delays)
