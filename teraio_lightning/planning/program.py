@@ -54,7 +54,7 @@ class Program:
             self._solver.changeRowBounds(row, lower, self._rows[row][1])
 
     def solve(self) -> Floats:
-        for method in ("simplex",) if self._warm else ("ipm", "simplex"):
+        for method in ("simplex", "ipm") if self._warm else ("ipm", "simplex"):
             if self._run(method):
                 self._warm = True
                 return np.array(self._solver.getSolution().col_value)
