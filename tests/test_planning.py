@@ -128,10 +128,9 @@ def test_algorithm_1_is_never_faster():
     assert min(ratios) >= 0.995 and np.mean(ratios) > 1.05
 
 
-@pytest.mark.parametrize("limit", ["_MOST_INTERIOR_STEPS", "_MOST_PRIMAL_STEPS"])
-def test_planning_goes_on_where_a_method_does_not_converge(monkeypatch, limit):
+def test_planning_goes_on_where_interior_points_do_not_converge(monkeypatch):
     usual = make_plan(*random_case(0))
-    monkeypatch.setattr(f"teraio_lightning.planning.program.{limit}", 1)
+    monkeypatch.setattr("teraio_lightning.planning.program._MOST_INTERIOR_STEPS", 1)
     plan = make_plan(*random_case(0))
     assert plan.moves and plan.bound_seconds == pytest.approx(usual.bound_seconds)
 

@@ -12,15 +12,10 @@ import numpy as np
 from teraio_lightning.planning.lifetimes import Floats
 
 _MOST_INTERIOR_STEPS = 200  # a few dozen are usual, but on some programs the method circles for ever
-_MOST_PRIMAL_STEPS = 10_000  # beyond that, starting afresh is quicker
-_DUAL, _PRIMAL = 1, 4  # HiGHS's simplex strategies
 
 
 class Program:
-    """Minimises cost over non-negative columns. Rows and columns are fixed by the first other call.
-
-    Interior points are fastest from scratch, the primal simplex after new costs, the dual after new bounds.
-    """
+    """Minimises cost over non-negative columns. Rows and columns are fixed by the first other call."""
 
     def __init__(self) -> None:
         self._rows: list[tuple[float, float]] = []
@@ -46,29 +41,24 @@ class Program:
     def add_costs(self, extra: Mapping[int, float]) -> None:
         costs = np.array([self._costs[column] + cost for column, cost in extra.items()])
         self._solver.changeColsCost(len(extra), np.array(list(extra), np.int32), costs)
-        if self._warm and extra:
-            self._warm = self._run("simplex", _PRIMAL, _MOST_PRIMAL_STEPS)
+        self._warm = self._warm and not extra
 
     def set_lower(self, rows: Sequence[int], lowers: Floats) -> None:
         for row, lower in zip(rows, lowers.tolist(), strict=True):
             self._solver.changeRowBounds(row, lower, self._rows[row][1])
 
     def solve(self) -> Floats:
-        for method in ("simplex", "ipm") if self._warm else ("ipm", "simplex"):
-            if self._run(method):
+        # Interior points are faster from scratch, and the simplex method after bounds have changed.
+        for method in ("simplex",) if self._warm else ("ipm", "simplex"):
+            self._solver.setOptionValue("solver", method)
+            self._solver.run()
+            if self._solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
                 self._warm = True
                 return np.array(self._solver.getSolution().col_value)
         raise ArithmeticError(f"The planner's linear program ended with {self._solver.getModelStatus()}.")
 
     def objective(self) -> float:
         return float(self._solver.getObjectiveValue())
-
-    def _run(self, method: str, strategy: int = _DUAL, most_steps: int = highspy.kHighsIInf) -> bool:
-        self._solver.setOptionValue("solver", method)
-        self._solver.setOptionValue("simplex_strategy", strategy)
-        self._solver.setOptionValue("simplex_iteration_limit", most_steps)
-        self._solver.run()
-        return self._solver.getModelStatus() == highspy.HighsModelStatus.kOptimal
 
     @cached_property
     def _solver(self) -> highspy.Highs:
