@@ -17,7 +17,7 @@ from algorithm1 import algorithm1
 from experiments import chosen
 from pace import simulated_seconds
 
-from teraio_lightning.devices.cuda import FRAGMENTATION
+from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
 from teraio_lightning.estimation.causal_lm import CausalLM
 from teraio_lightning.estimation.roofline import GPUS
 from teraio_lightning.estimation.tracing import trace_module

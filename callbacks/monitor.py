@@ -23,11 +23,11 @@ class OffloadMonitor(TeraIOCallback):
     """Logs step time, stall time, peak memory, bytes by tier and unplanned fetches under `teraio/`.
 
     It follows the Trainer's `log_every_n_steps`, adds an entry to the progress bar, and warns once if the
-    drive is slower than the plan assumes.
+    drive is slower than the plan assumes, or the CUDA allocator keeps running out.
     """
 
     def __init__(self) -> None:
-        self._slow_steps = 0
+        self._slow_steps = self._refused_steps = 0
         self._warned = False
 
     @override
@@ -38,6 +38,8 @@ class OffloadMonitor(TeraIOCallback):
     def _note(self, trainer: Trainer, session: Session, step: Measurement) -> None:
         plan = session.pilot.training.plan
         state = f"stall {step.stall_seconds / step.seconds:.0%}" if plan else "profiling"
+        if step.ooms or step.cache_flushes:
+            state += f", {step.ooms} OOMs, {step.cache_flushes} flushes"
         trainer.progress_bar_metrics["teraio"] = f"{format_size(step.peak)}, {state}"  # type: ignore[assignment]
         interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if interval and trainer.global_step % interval == 0:
@@ -51,11 +53,28 @@ class OffloadMonitor(TeraIOCallback):
                 "teraio/host_written_bytes": step.host_written,
                 "teraio/recomputed_bytes": step.recomputed,
                 "teraio/unplanned_fetches": step.unplanned_fetches,
+                "teraio/ooms": step.ooms,
+                "teraio/cache_flushes": step.cache_flushes,
+                "teraio/usable_bytes": session.room.limit,
             }
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.global_step - 1)
         if plan and not self._warned:
             self._check_drive(session, plan, step)
+        if plan:
+            self._check_allocator(step)
+
+    def _check_allocator(self, step: Measurement) -> None:
+        if self._refused_steps >= _SLOW_STEPS:
+            return
+        self._refused_steps = self._refused_steps + 1 if step.ooms or step.cache_flushes else 0
+        if self._refused_steps == _SLOW_STEPS:
+            rank_zero_warn(
+                f"The CUDA allocator keeps running out ({step.ooms} OOMs and {step.cache_flushes} cache "
+                "flushes in the last step), and waits for the GPU each time. Remove your own settings from "
+                "PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, stop other jobs on this GPU, or use "
+                "smaller batches."
+            )
 
     def _check_drive(self, session: Session, plan: Plan, step: Measurement) -> None:
         planned = {"SSD read": plan.machine.ssd_read, "SSD write": plan.machine.ssd_write}

@@ -1,10 +1,11 @@
 """Fully fine-tunes a Hugging Face model on a text file, in a fraction of the memory that it needs."""
 
 import argparse
+import os
 from pathlib import Path
 
 import lightning as L
-from language_model import QUIET, CausalLM, Progress, Text
+from language_model import QUIET, CausalLM, Progress, Text, digest
 
 from teraio_lightning import PlanReport, TeraIOError, TeraIOStrategy
 
@@ -24,8 +25,11 @@ def main(kind: type[CausalLM] = CausalLM, description: str | None = __doc__, bud
     L.seed_everything(0)
     data, model = Text(options.text, options.model, length=options.length), kind(options.model)
     try:
+        # A model this small has many tensors below the default of 1 MiB, which would all stay in memory.
+        smallest = os.environ.get("TERAIO_MIN_TENSOR_SIZE", "256KiB")
+        strategy = TeraIOStrategy(memory_budget=options.budget, min_tensor_size=smallest)
         trainer = L.Trainer(
-            strategy="auto" if options.stock else TeraIOStrategy(memory_budget=options.budget),
+            strategy="auto" if options.stock else strategy,
             devices=1,
             max_steps=options.steps,
             callbacks=[Progress(), *([PlanReport(options.report)] if options.report else [])],
@@ -34,6 +38,7 @@ def main(kind: type[CausalLM] = CausalLM, description: str | None = __doc__, bud
         trainer.fit(model, data)
     except TeraIOError as error:
         raise SystemExit(error) from None
+    print("weights", digest(model))
     if options.save:
         model.net.save_pretrained(options.save)
 

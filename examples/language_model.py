@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import threading
 import time
 from pathlib import Path
@@ -105,6 +106,14 @@ class Text(L.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader[torch.Tensor]:
         return DataLoader(self.rows, self.batch_size, shuffle=True, drop_last=True)
+
+
+def digest(model: torch.nn.Module) -> str:
+    """Equal for two runs only if every weight has the same bits."""
+    total = hashlib.sha256()
+    for parameter in model.parameters():
+        total.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
+    return total.hexdigest()[:16]
 
 
 class MemoryWatch:

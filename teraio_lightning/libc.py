@@ -16,6 +16,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
 
@@ -25,10 +26,11 @@ class Mapping:
     Python's `mmap` would hold one descriptor for each mapping, and cannot join several files.
     """
 
-    _unmap = _libc.munmap  # module globals may be gone when the last tensor dies
+    # Module globals may be gone when the last tensor dies.
+    _unmap, _process = _libc.munmap, staticmethod(os.getpid)
 
     def __init__(self, size: int) -> None:
-        self._size = 0
+        self._size, self._owner = 0, self._process()
         self.address = _map(None, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
         self._size = size
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, False)}
@@ -45,7 +47,8 @@ class Mapping:
         return torch.frombuffer(self.view(), dtype=torch.uint8).untyped_storage()
 
     def __del__(self) -> None:
-        if self._size:
+        # A forked child may lack parts of it, and have put something else there.
+        if self._size and self._owner == self._process():
             self._unmap(self.address, self._size)
 
 
@@ -56,6 +59,10 @@ def _map(address: int | None, size: int, flags: int, fd: int, offset: int) -> in
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
     return result
+
+
+def hide_from_children(address: int, size: int) -> None:
+    _libc.madvise(address, size, mmap.MADV_DONTFORK)
 
 
 def punch_hole(fd: int, offset: int, length: int) -> None:

@@ -49,6 +49,8 @@ APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod
 
 # These replace, fill or share a storage's memory without any operator.
 STORAGE_REPLACERS = ("resize_", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_")
+# Pickling reads a storage's memory through this.
+STORAGE_WRITER = "_write_file"
 
 
 def _swap_fields(first: Storage, second: Storage) -> None:
@@ -61,6 +63,11 @@ def _swap_fields(first: Storage, second: Storage) -> None:
 swap_memory: Callable[[Storage, Storage], None] = (
     _swap_fields if torch.__version__.startswith("2.11.") else Storage._swap_data_ptr_  # type: ignore[attr-defined]
 )
+
+
+def new_storage(size: int, device: torch.device) -> Storage:
+    """Allocates unseen: guards.py wraps the usual constructor."""
+    return torch._C.StorageBase.__new__(Storage, size, device=device)  # type: ignore[call-arg]
 
 
 def storage_at(address: int, device: torch.device, size: int) -> Storage:
@@ -164,6 +171,27 @@ def flops_of(func: Any, args: Any, kwargs: Any, result: Any) -> float:
 def current_cuda_stream_id(index: int) -> int:
     """Many times faster than `torch.cuda.current_stream`."""
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def allocator_settings() -> tuple[str, bool]:
+    """The CUDA allocator's options as they were last given, and whether its segments are expandable."""
+    settings = torch.cuda.memory._snapshot()["allocator_settings"]
+    return settings["PYTORCH_CUDA_ALLOC_CONF"], settings["expandable_segments"]
+
+
+def set_allocator_settings(settings: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+@contextmanager
+def visible_tensor_construction() -> Iterator[None]:
+    """`torch.tensor(data, device="cuda")` then reaches the device by an operator that modes see."""
+    previous = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(previous)
 
 
 def work_of(leaf: object) -> Any:

@@ -1,10 +1,11 @@
+import gc
 import logging
 import os
 import signal
+import zlib
 
 import pytest
 import torch
-from late_device import LateDevice
 
 from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import CpuDevice
@@ -14,7 +15,7 @@ from teraio_lightning.runtime.session import Session
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
 
-from support import ACCELERATOR  # noqa: E402
+from support import ACCELERATOR, MIB, STANDIN  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -22,8 +23,24 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
-    """The long tests go first, so that no worker is left alone with them at the end."""
-    long = ("test_distributed", "test_examples", "test_install", "test_never_fits", "test_random_programs")
+    """tests/gpu runs on CUDA, tests marked `any_device` on both, and the others on the CPU."""
+
+    def runs(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if ACCELERATOR == "cpu":
+            return item.path.parent.name != "gpu"
+        return (item.path.parent.name == "gpu" or "any_device" in marks) and "cpu_only" not in marks
+
+    items[:] = filter(runs, items)
+    # The long tests go first, so that no worker is left alone with them at the end.
+    long = (
+        "test_distributed",
+        "test_pretrained",
+        "test_examples",
+        "test_install",
+        "test_never_fits",
+        "test_random_programs",
+    )
     items.sort(key=lambda item: item.path.stem not in long)
 
 
@@ -47,14 +64,19 @@ def _no_session_is_left_open(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _small_models_on_a_gpu(request, monkeypatch):
-    """Their budgets are below cuBLAS's workspace, so only tensors count. tests/gpu caps the allocator."""
-    if ACCELERATOR != "cuda" or request.path.parent.name == "gpu":
+def _prepare_the_gpu(request, monkeypatch):
+    """Outside tests/gpu, budgets are below cuBLAS's workspace, so only tensors count against them."""
+    if ACCELERATOR != "cuda":
         return
+    gc.collect()  # or earlier tests' tensors would count as this one's overhead
     monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")
-    monkeypatch.setattr(CudaDevice, "start", Device.start)
-    monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(not STANDIN)  # which would hide the stand-in's poison
+    if STANDIN:
+        STANDIN.reseed(zlib.crc32(request.node.nodeid.encode()))
+    if request.path.parent.name != "gpu" or request.node.get_closest_marker("small_budget"):
+        start = CudaDevice.start
+        monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + 512 * MIB))
+        monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
 
 
 @pytest.fixture
@@ -62,16 +84,3 @@ def quick_operators(monkeypatch):
     """For tests of what a plan chooses, which a busy machine's timings must not decide."""
     for kind in (CpuDevice, CudaDevice):
         monkeypatch.setattr(kind, "seconds_between", lambda *_: 25e-6)
-
-
-@pytest.fixture
-def late_device(monkeypatch):
-    """Makes the strategies of this test run on the simulated device."""
-    if ACCELERATOR == "cuda":  # the real thing
-        yield None
-        return
-    device = LateDevice(delay=0.0002)
-    monkeypatch.setattr("teraio_lightning.strategy.offloading.open_device", lambda _: device)
-    monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")
-    with device.kernels:
-        yield device

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -30,6 +31,8 @@ gc.freeze()  # or every collection walks all of PyTorch
 KIB, MIB = 1 << 10, 1 << 20
 ROOT = Path(__file__).parent.parent
 ACCELERATOR = os.environ.get("TEST_ACCELERATOR", "cpu")
+STANDIN = sys.modules.get("standin_gpu")  # which `import torch` loads
+needs_a_real_device = pytest.mark.skipif(bool(STANDIN), reason="the stand-in GPU has no kernels for this")
 VOCAB, WIDTH = 256, 96
 # The default model has 1.9 MiB of weights and needs about 11 MiB.
 TIGHT = {"memory_budget": 1536 * KIB, "min_tensor_size": 4 * KIB}
@@ -170,6 +173,11 @@ class Side:
         return state_of(trainer)
 
 
+def exported(tensor):
+    """A view that another library would get, and whose writes no operator on the tensor shows."""
+    return tensor.numpy() if tensor.is_cpu else torch.from_dlpack(tensor)
+
+
 def state_of(trainer):
     return trainer.lightning_module.state_dict(), [o.state_dict()["state"] for o in trainer.optimizers]
 
@@ -223,7 +231,8 @@ def moved_update():
 
 
 def run_python(*arguments, timeout=400, check=True, **variables):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"} | variables
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=environment,

@@ -1,7 +1,6 @@
-"""Access that bypasses the dispatcher. On the simulated device, whatever is not guarded reads poison."""
+"""Access that bypasses the dispatcher. On CUDA, whatever is not guarded faults or reads poison."""
 
 import copy
-import ctypes
 import io
 import pickle
 
@@ -9,19 +8,19 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from support import MIB, TIGHT, Model, Net, Side, batches, compare
+from support import MIB, TIGHT, Model, Net, Side, batches, compare, exported
+
+from teraio_lightning.torch_private import storage_at, unobserved
+
+pytestmark = pytest.mark.any_device
 
 
-@pytest.fixture(params=["cpu", "simulated"])
-def any_device(request):
-    if request.param == "simulated":
-        request.getfixturevalue("late_device")
-
-
-def as_array(tensor):
+def raw_view(tensor, address=None):
     """What a kernel behind pybind sees: memory, with no call that could be intercepted."""
-    address = torch._C.TensorBase.data_ptr(tensor)
-    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(address))
+    address = address or torch._C.TensorBase.data_ptr(tensor)
+    with unobserved():
+        memory = storage_at(address, tensor.device, tensor.nbytes)
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory, 0, tensor.shape)
 
 
 def saved_and_loaded(value):
@@ -31,17 +30,16 @@ def saved_and_loaded(value):
 
 
 READERS = {
-    "numpy": lambda w: w.detach().numpy().tobytes(),
-    "asarray": lambda w: np.asarray(w.data).tobytes(),
+    "numpy": lambda w: w.numpy(force=True).tobytes(),
+    "asarray": lambda w: np.asarray(w.data.cpu()).tobytes(),
     "tolist": lambda w: repr(w.tolist()),
     "print": str,
-    "data_ptr": lambda w: ctypes.string_at(w.data_ptr(), w.nbytes),
+    "data_ptr": lambda w: raw_view(w, w.data_ptr()).tolist(),
     "deepcopy": copy.deepcopy,
-    "dlpack": lambda w: np.from_dlpack(w.detach()).tobytes(),
+    "dlpack": lambda w: (np if w.is_cpu else torch).from_dlpack(w.detach()).tolist(),
     "to_dlpack": lambda w: torch.from_dlpack(torch.utils.dlpack.to_dlpack(w.detach())).clone(),
 }
-# A GPU's storages are saved through `.cpu()`, an operator. The simulated device's would not be.
-CPU_READERS = {"pickle": lambda w: pickle.loads(pickle.dumps(w)), "save": saved_and_loaded}
+SAVERS = {"pickle": lambda w: pickle.loads(pickle.dumps(w)), "save": saved_and_loaded}
 
 
 def reading(readers):
@@ -63,12 +61,12 @@ def reading(readers):
     return scenario
 
 
-def test_reads_in_forward_backward_and_callbacks(any_device):
+def test_reads_in_forward_backward_and_callbacks():
     compare(reading(READERS), within=1.25)
 
 
 def test_pickling_and_saving():
-    compare(reading(CPU_READERS), within=1.1)  # loading allocates without an operator
+    compare(reading(SAVERS), within=1.1)  # loading allocates without an operator
 
 
 def test_saving_the_whole_state_needs_no_fetch():
@@ -97,40 +95,43 @@ def test_safetensors_export():
     compare(scenario, within=2)
 
 
-def test_writes_through_views_and_pointers(any_device):
+def test_writes_through_views_and_pointers():
     class Meddler(L.Callback):
         def on_train_start(self, trainer, model):
-            self.view = model.net.blocks[0].out.weight.detach().numpy()
+            self.view = exported(model.net.blocks[0].out.weight.detach())
 
         def on_train_batch_end(self, trainer, model, *_):
             self.view *= 0.5
             model.net.blocks[1].out.weight.data.mul_(0.5)
-            model.net.blocks[2].out.weight.detach().numpy()[:] += 0.01
-            ctypes.memset(model.net.blocks[3].out.weight.data_ptr(), 0, 400)
+            exported(model.net.blocks[2].out.weight.detach())[:] += 0.01
+            weight = model.net.blocks[3].out.weight
+            raw_view(weight, weight.data_ptr())[0].zero_()
 
     def scenario(side):
         meddler = Meddler()
-        return side.fit(Model(), callbacks=[meddler]), meddler.view.tobytes()
+        return side.fit(Model(), callbacks=[meddler]), meddler.view.tolist()
 
     compare(scenario)
 
 
-def test_custom_functions_with_invisible_kernels(any_device):
+def test_custom_functions_with_invisible_kernels():
     class Cube(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
             context.save_for_backward(x)
             out = torch.empty_like(x)
             for _ in range(20):
-                torch.ones(40_000).sum()  # pressure between the allocation and the kernel
-            as_array(out)[:] = as_array(x) ** 3
+                x.new_ones(40_000).sum()  # pressure between the allocation and the kernel
+            with unobserved():
+                raw_view(out).copy_(raw_view(x) ** 3)
             return out
 
         @staticmethod
         def backward(context, gradient):
             (x,), gradient = context.saved_tensors, gradient.contiguous()
             out = torch.empty_like(x)
-            as_array(out)[:] = 3 * as_array(x) ** 2 * as_array(gradient)
+            with unobserved():
+                raw_view(out).copy_(3 * raw_view(x) ** 2 * raw_view(gradient))
             return out
 
     cube = Cube.apply
@@ -143,10 +144,10 @@ def test_custom_functions_with_invisible_kernels(any_device):
     compare(scenario)
 
 
-def test_a_storage_that_its_owner_resizes(any_device):
+def test_a_storage_that_its_owner_resizes():
     class Resizer(L.Callback):
-        def on_train_batch_start(self, *_):
-            self.scratch = torch.rand(20_000)
+        def on_train_batch_start(self, _, model, *__):
+            self.scratch = torch.rand(20_000, device=model.device)
 
         def on_train_batch_end(self, *_):
             storage = self.scratch.untyped_storage()
@@ -182,7 +183,7 @@ def test_an_activation_that_was_dropped_can_be_read(quick_operators):
 def test_holding_more_than_the_budget_warns():
     class Hoarder(L.Callback):
         def on_train_start(self, trainer, model):
-            self.views = [p.detach().numpy() for p in model.parameters()]
+            self.views = [exported(p.detach()) for p in model.parameters()]
 
     with pytest.warns(UserWarning, match="outside PyTorch's operators"):
         compare(lambda side: side.fit(Model(), batches(2), callbacks=[Hoarder()]), within=2.5)

@@ -59,6 +59,7 @@ def fit_until_it_fails(expected, match, action, step=3, **options):
     return trainer
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "error",
     [OSError(errno.ENOSPC, "No space left"), OSError(errno.EIO, "I/O error"), SystemExit("thread dies")],
@@ -99,6 +100,7 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     compare(lambda side: side.fit(Model(), batches(3)))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize(
     "read", [lambda *_: 0, fail(OSError(errno.EIO, "I/O error"))], ids=["truncated", "error"]
 )
@@ -106,6 +108,7 @@ def test_a_failed_read(monkeypatch, read):
     fit_until_it_fails(OffloadError, "Reading .* failed", lambda: monkeypatch.setattr(os, "preadv", read))
 
 
+@pytest.mark.any_device
 def test_a_read_that_fails_once_is_tried_again(monkeypatch):
     real, failures = Drive.read, []
 
@@ -156,6 +159,7 @@ class FailAtOperator(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("count", [40, 200, 330])
 def test_an_exception_anywhere_leaves_the_model_whole(count):
     class Failing(Model):
@@ -167,7 +171,7 @@ def test_an_exception_anywhere_leaves_the_model_whole(count):
         model = Failing()
         with pytest.raises(ZeroDivisionError):
             side.fit(model)
-        return model.state_dict(), model.net(next(iter(batches())))
+        return model.state_dict(), model.cpu().net(next(iter(batches())))
 
     compare(scenario)
 
@@ -207,7 +211,8 @@ def test_sigterm_stops_cleanly():
     assert_same_bits(torch.load("rescued.ckpt")["state_dict"], stock_state(trainer.global_step)[0])
 
 
-def test_slurm_requeue_saves_between_operators(monkeypatch, late_device):
+@pytest.mark.any_device
+def test_slurm_requeue_saves_between_operators(monkeypatch):
     @torch.library.custom_op("teraio_tests::signalling", mutates_args=())
     def signalling(x: torch.Tensor) -> None:
         signal.raise_signal(signal.SIGUSR1)

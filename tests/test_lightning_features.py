@@ -29,6 +29,8 @@ from torch.utils.data import DataLoader
 from teraio_lightning import ConfigError, TeraIOStrategy
 from teraio_lightning.runtime.session import Session
 
+pytestmark = pytest.mark.any_device
+
 
 def test_manual_optimization_with_two_optimizers():
     class Manual(Model):

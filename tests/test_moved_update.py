@@ -9,10 +9,22 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from support import MIB, Model, batches, compare, moved_update, state_of
+from support import (
+    ACCELERATOR,
+    MIB,
+    Model,
+    batches,
+    compare,
+    exported,
+    moved_update,
+    needs_a_real_device,
+    state_of,
+)
 
 from teraio_lightning.planning.plan import Move
 from teraio_lightning.runtime.session import Session
+
+pytestmark = pytest.mark.any_device
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +58,8 @@ def test_same_bits_under_a_schedule(flavour, accumulate):
     assert watch.steps[-1].unplanned_fetches == 0
 
 
-@pytest.mark.parametrize("host_memory", [0, MIB])
-def test_on_the_simulated_device(late_device, host_memory):
-    assert early_slices(lambda side: side.fit(Model(depth=3), batches(5)), host_memory=host_memory)[0]
+def test_with_a_host_tier():
+    assert early_slices(lambda side: side.fit(Model(depth=3), batches(5)), host_memory=MIB)[0]
 
 
 def weight(model):
@@ -66,7 +77,9 @@ MEDDLING = {
     ),
     "clips": lambda model, optimizer: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01),
     "writes": lambda model, optimizer: weight(model).data.mul_(0.5).sum(),
-    "writes a view": lambda model, optimizer: model.net.blocks[1].qkv.bias.grad.numpy().fill(1),
+    "writes a view": lambda model, optimizer: (
+        exported(model.net.blocks[1].qkv.bias.grad).__imul__(2).sum().item()
+    ),
     "replaces": lambda model, optimizer: setattr(weight(model), "grad", -weight(model).grad),
     "rebinds": lambda model, optimizer: setattr(weight(model), "data", torch.full_like(weight(model), 0.01)),
     "drops": lambda model, optimizer: setattr(weight(model), "grad", None),
@@ -114,13 +127,8 @@ def deferred(scenario, **options):
     return watch.session.engine.deferred.done, watch
 
 
-@pytest.mark.parametrize(
-    ("flavour", "simulated"), [({}, False), ({"foreach": True}, True), ({"fused": True}, True)], ids=str
-)
-def test_deferred_with_clipping_and_validation(flavour, simulated, request):
-    if simulated:
-        request.getfixturevalue("late_device")
-
+@pytest.mark.parametrize("flavour", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+def test_deferred_with_clipping_and_validation(flavour):
     def scenario(side):
         model = Model(optimizer=partial(torch.optim.AdamW, **flavour), tied=True, depth=2)
         settings = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "val_check_interval": 8}
@@ -142,12 +150,15 @@ def in_a_forked_child(model, optimizer):
         return pipe.read()
 
 
-AFTER_THE_STEP = MEDDLING | {
-    "exports": lambda model, optimizer: weight(model).detach().numpy().tobytes(),
-    "pickles": lambda model, optimizer: pickle.loads(pickle.dumps(optimizer.state[weight(model)])),
-    "zeroes": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
-    "forks": in_a_forked_child,
-}
+AFTER_THE_STEP = (
+    MEDDLING
+    | {
+        "exports": lambda model, optimizer: exported(weight(model).detach()).tolist(),
+        "pickles": lambda model, optimizer: pickle.loads(pickle.dumps(optimizer.state[weight(model)])),
+        "zeroes": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+    }
+    | ({"forks": in_a_forked_child} if ACCELERATOR == "cpu" else {})
+)
 
 
 @pytest.mark.parametrize("name", sorted(AFTER_THE_STEP.keys() - {"clips", "drops", "replaces", "retunes"}))
@@ -165,6 +176,7 @@ def test_a_hook_that_meddles_while_the_update_is_deferred(name):
     assert deferred(scenario, within=1.1 if name == "pickles" else 1)[0]  # loading allocates unseen
 
 
+@needs_a_real_device
 def test_sparse_state_is_updated_at_once():
     def scenario(side):
         model = Model(optimizer=partial(torch.optim.SGD, lr=0.1, momentum=0.9), depth=3)

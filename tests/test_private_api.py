@@ -1,6 +1,7 @@
 """Each of these fails when a private API that teraio relies on changes."""
 
 import inspect
+import pickle
 
 import lightning as L
 import pytest
@@ -37,6 +38,14 @@ def test_a_storage_is_finalized_after_its_last_tensor_and_still_has_its_memory()
     assert seen == [(0, 7)] and not hasattr(private.Storage, "__del__")
 
 
+def test_allocating_and_pickling_storages(monkeypatch):
+    assert private.new_storage(7, torch.device("cpu")).nbytes() == 7
+    monkeypatch.setattr(private.Storage, private.STORAGE_WRITER, lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pickle.dumps(torch.ones(1))
+
+
+@pytest.mark.any_device
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build")
 def test_forbidding_access():
     private.forbid_access(private.storage_of(tensor := torch.ones(4)))

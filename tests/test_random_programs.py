@@ -1,4 +1,4 @@
-"""Random tensor programs under random budgets, delays and plans, against eager PyTorch.
+"""Random tensor programs under random budgets and plans, against eager PyTorch.
 
 `pytest tests/test_random_programs.py --programs 2000` is the long setting.
 """
@@ -7,9 +7,9 @@ import random
 from contextlib import nullcontext
 from dataclasses import replace
 
+import pytest
 import torch
-from late_device import LateDevice
-from support import ACCELERATOR, KIB, assert_same_bits
+from support import ACCELERATOR, KIB, assert_same_bits, exported
 
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.devices import open_device
@@ -18,6 +18,8 @@ from teraio_lightning.planning.plan import Machine, Move, Recipe
 from teraio_lightning.planning.planner import make_plan
 from teraio_lightning.runtime.pilot import Batch
 from teraio_lightning.runtime.session import Session
+
+pytestmark = pytest.mark.any_device
 
 SIDE, STEPS = 48, 7
 UNARY = [
@@ -37,7 +39,7 @@ CHANGES = [
     lambda x, y: x[3:9].add_(y[:6].tanh()),
     lambda x, y: x.data.t().clamp_(-0.5, 0.5),
     lambda x, y: torch.sin(y.clone(), out=x),
-    lambda x, y: (x.numpy() if x.is_cpu else torch.from_dlpack(x)).__imul__(0.5),
+    lambda x, y: exported(x).__imul__(0.5),
     lambda x, y: torch._foreach_mul_([x, x.t()], 0.99),
 ]
 
@@ -137,15 +139,11 @@ def wrong(plan, trace, choose):
 
 def check(seed):
     choose = random.Random(-seed)
-    simulated = choose.random() < 0.7 and ACCELERATOR == "cpu"
-    device = (
-        LateDevice(choose.choice([0, 0.0005]), seed) if simulated else open_device(torch.device(ACCELERATOR))
-    )
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
     config = TeraIOConfig.from_options(
         memory_budget=budget, host_memory=host, offload_dirs="ssd", min_tensor_size=KIB
     )
-    session = Session(config, device)
+    session = Session(config, open_device(torch.device(ACCELERATOR)))
 
     def plan_for(trace, recompute):
         rate = choose.choice([1e5, 1e7, 1e9])
@@ -153,12 +151,11 @@ def check(seed):
         return wrong(plan, trace, choose) if choose.random() < 0.6 else plan
 
     session.pilot.make_plan = plan_for
-    with device.kernels if simulated else nullcontext():
-        session.open()
-        try:
-            ours = run_program(seed, session)
-        finally:
-            session.close()
+    session.open()
+    try:
+        ours = run_program(seed, session)
+    finally:
+        session.close()
     assert_same_bits(ours, run_program(seed))
     assert session.store.traffic().ssd_read > 0
     assert session.room.counters.peak <= max(budget, session.room.needed) + 40 * KIB

@@ -13,6 +13,7 @@ import pytest
 import torch
 from support import KIB, MIB
 
+from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import CpuDevice
 from teraio_lightning.storage import calibration
 from teraio_lightning.storage.calibration import Speed
@@ -102,6 +103,21 @@ def test_an_urgent_transfer_overtakes_between_chunks():
     assert [executor.finished(wait=True).owner for _ in range(2)] == ["urgent", "large"]
     assert order == ["large", "urgent", "large", "large"]
     executor.close()
+
+
+def test_waiting_for_the_device_is_not_a_hung_drive(monkeypatch):
+    monkeypatch.setattr("teraio_lightning.storage.executor.HANG_SECONDS", 0.05)
+    executor, lane, other_rank = Executor(), Lane("write", lambda *_: None, workers=1), threading.Event()
+    executor.submit(Transfer(object, other_rank.wait, [(lane, [Chunk(0, 0, 1)])], "late"), 0)
+    threading.Timer(0.5, other_rank.set).start()
+    assert executor.finished(wait=True).owner == "late" and not executor.hung
+    executor.close()
+
+
+def test_placeholders_are_distinct_and_never_run_out(monkeypatch):
+    monkeypatch.setattr(Device, "_placeholder_bytes", 0)
+    addresses = [CpuDevice().placeholder(size).data_ptr() for size in [1, 1 << 58] * 40]
+    assert len(set(addresses)) == 80 and all(1 << 60 <= address < 1 << 61 for address in addresses)
 
 
 def test_the_throttle_spaces_chunks_out(monkeypatch):

@@ -5,12 +5,14 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from support import MIB, TIGHT, VOCAB, WIDTH, Model, Net, Side, batches, compare, loss_of
+from support import MIB, TIGHT, VOCAB, WIDTH, Model, Net, Side, batches, compare, loss_of, needs_a_real_device
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning import BudgetError, ConfigError
+
+pytestmark = pytest.mark.any_device
 
 
 def test_lora_writes_frozen_weights_once():
@@ -85,6 +87,7 @@ def test_buffers_changed_in_place_and_channels_last():
     compare(lambda side: side.fit(Convolutional(), batches(5)), memory_budget=MIB // 2, min_tensor_size=64)
 
 
+@needs_a_real_device
 def test_sparse_gradients():
     def scenario(side):
         net = Net()
@@ -135,6 +138,7 @@ def test_every_dtype():
     compare(scenario)
 
 
+@needs_a_real_device
 def test_recurrent_and_lazy_layers():
     class Recurrent(nn.Module):
         def __init__(self):
@@ -152,6 +156,7 @@ def test_recurrent_and_lazy_layers():
     compare(lambda side: side.fit(Model(Recurrent()), batches(4, length=16)), within=1.15)
 
 
+@needs_a_real_device
 def test_compiled_blocks_stay_compiled():
     def scenario(side):
         model = Model()
@@ -164,6 +169,7 @@ def test_compiled_blocks_stay_compiled():
     assert names.count("inductor_compiled_code") == 8 and "aten.gelu.default" not in names
 
 
+@needs_a_real_device
 def test_a_compiled_graph_beyond_the_budget_says_what_to_do():
     model = Mlp()
     model.net = torch.compile(model.net)

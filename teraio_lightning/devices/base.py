@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,15 +9,16 @@ from typing import Any
 
 import torch
 
-from teraio_lightning.libc import Mapping
-from teraio_lightning.torch_private import Storage, storage_at
+from teraio_lightning.devices.cuda_allocator import CachingAllocator
+from teraio_lightning.torch_private import Storage, new_storage, storage_at
+from teraio_lightning.units import round_up
 
 # Blocks the calling thread until the device has finished what was queued when the fence was made.
 Fence = Callable[[], None]
 
 # No machine maps these, so a stray kernel faults instead of reading another tensor. Each is distinct
-# because libraries compare addresses to find tied weights.
-_UNMAPPED_ADDRESSES = itertools.count(1 << 60, 1 << 36)
+# because libraries compare addresses to find tied weights. They repeat after an exbibyte of evictions.
+_UNMAPPED_START, _UNMAPPED_SPAN = 1 << 60, 1 << 60
 
 
 class Device(ABC):
@@ -33,6 +33,9 @@ class Device(ABC):
     reads_host: bool
     # Whether PyTorch keeps freed memory for the next tensor.
     caches_memory = True
+    # Holds the budget between `start` and `stop`, on a device whose allocator can.
+    allocator: CachingAllocator | None = None
+    _placeholder_bytes = 0
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -66,19 +69,22 @@ class Device(ABC):
     def set_rng_state(self, state: torch.Tensor) -> None: ...
 
     def allocate(self, size: int) -> Storage:
-        return Storage(size, device=self.torch_device)
+        """Memory that belongs to the stream that training computes on."""
+        return new_storage(size, self.torch_device)
 
     def placeholder(self, size: int) -> Storage:
         """Stands in for absent memory. It has the full size, so views can still be taken."""
-        return storage_at(next(_UNMAPPED_ADDRESSES), self.torch_device, size)
+        offset = Device._placeholder_bytes % _UNMAPPED_SPAN
+        Device._placeholder_bytes += round_up(size + 1, 4096)
+        return storage_at(_UNMAPPED_START + offset, self.torch_device, size)
 
-    def retire(self, storage: Storage) -> None:
-        """Called with memory that eviction is about to free."""
+    def record_streams(self, storage: Storage) -> None:
+        """Once freed, the memory is not reused before every stream has done what it was given."""
         return
 
-    def note_stream(self) -> None:
+    def is_on_side_stream(self) -> bool:
         """Called before each operator, on devices that run ahead."""
-        return
+        return False
 
     def current_stream(self) -> Any:
         return None
@@ -87,12 +93,8 @@ class Device(ABC):
         """Runs operators on `stream`, ahead of whatever any stream is given afterwards."""
         return nullcontext()
 
-    def io_stream_handle(self) -> int:
-        """The calling I/O thread's own stream, for libraries that take one."""
-        return 0
-
-    def register(self, memory: Mapping, size: int) -> Callable[[], None]:
-        """Prepares host memory for `download` and `upload`; the result undoes that."""
+    def register(self, address: int, size: int) -> Callable[[], None]:
+        """Prepares host memory for `download` and `upload`; the result undoes that. Raises OSError."""
         return lambda: None
 
     def start(self, budget: int) -> None:
@@ -111,6 +113,6 @@ class Device(ABC):
         """Called now and then. Returns the part of the budget that tensors must leave free."""
         return 0
 
-    def headroom(self, budget: int) -> int:
-        """The part of the budget that is better left free once tensors are being offloaded."""
+    def headroom(self, budget: int, *, offloading: bool) -> int:
+        """The part of the budget that is better left free, but that an operator may use if it must."""
         return 0

@@ -77,8 +77,8 @@ class CpuDevice(Device):
             self._untracked = _anonymous_memory() - tracked
         return 0
 
-    def headroom(self, budget: int) -> int:
-        return int(budget * _HEADROOM) if budget * _HEADROOM > _LEAST_SLACK else 0
+    def headroom(self, budget: int, *, offloading: bool) -> int:
+        return int(budget * _HEADROOM) if offloading and budget * _HEADROOM > _LEAST_SLACK else 0
 
 
 def _passed() -> None:

@@ -6,12 +6,13 @@ the kernels that used the allocator's block before. A transfer is complete on th
 memory is freed or its consumer launched, so the compute stream itself never waits for an event.
 
 Side streams. With one stream, the allocator's reuse is safe by itself. Once operators have run on a
-second one (FSDP, a user's own), fences cover all of them, and memory that teraio allocates or frees is
-recorded on all of them, since their owners' synchronisation knows nothing of it.
+second one (FSDP, a user's own), fences cover all of them. Memory that teraio allocates or frees for a
+storage that a side stream has used is recorded on all of them, since their owners know nothing of it.
 """
 
 from __future__ import annotations
 
+import errno
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,13 +20,12 @@ from typing import Any
 
 import torch
 
+from teraio_lightning import libc
 from teraio_lightning.devices.base import Device, Fence
-from teraio_lightning.errors import ConfigError
-from teraio_lightning.libc import Mapping
+from teraio_lightning.devices.cuda_allocator import FRAGMENTATION, CachingAllocator
 from teraio_lightning.torch_private import Storage, current_cuda_stream_id, storage_at, unobserved
-from teraio_lightning.units import MIB, format_size
+from teraio_lightning.units import MIB
 
-FRAGMENTATION = 0.04  # of the budget, left to the allocator
 _HOST_REGISTER_PORTABLE = 1
 
 
@@ -37,10 +37,9 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self.torch_device = torch.device("cuda", self._index)
-        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._main_stream, self._main_id = self.current_stream(), current_cuda_stream_id(self._index)
+        self._streams = {self._main_id: self._main_stream}
         self._io = threading.local()
-        self._previous_fraction = 1.0
-        self.note_stream()
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self._index)} (CUDA {torch.version.cuda})"
@@ -51,35 +50,36 @@ class CudaDevice(Device):
         return min(free + torch.cuda.memory_reserved(self._index), allowed)
 
     def start(self, budget: int) -> None:
-        # With this cap the allocator itself holds the budget, workspaces and fragmentation included.
-        _, total = torch.cuda.mem_get_info(self._index)
-        self._previous_fraction = torch.cuda.get_per_process_memory_fraction(self._index)
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(min(budget / total, self._previous_fraction), self._index)
+        self.allocator = CachingAllocator(self._index, self._main_stream, budget)
 
     def stop(self) -> None:
-        torch.cuda.set_per_process_memory_fraction(self._previous_fraction, self._index)
+        if self.allocator:
+            self.allocator.restore()
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
 
     def overhead(self, tracked: int, budget: int) -> int:
-        untracked = max(torch.cuda.memory_allocated(self._index) - tracked, 0)
-        return untracked + int(budget * FRAGMENTATION)
+        return self.allocator.overhead(tracked) if self.allocator else 0
 
-    def note_stream(self) -> None:
+    def headroom(self, budget: int, *, offloading: bool) -> int:
+        return int(budget * FRAGMENTATION)
+
+    def is_on_side_stream(self) -> bool:
         identity = current_cuda_stream_id(self._index)
-        if identity not in self._streams:
-            if torch.cuda.is_current_stream_capturing():
-                return
+        if identity not in self._streams and not torch.cuda.is_current_stream_capturing():
             stream = self.current_stream()
-            for known in self._streams.values():  # its owner cannot know of deferred operators
+            for known in self._streams.values():  # its owner cannot know of deferred operators, or of moves
                 stream.wait_stream(known)
             self._streams[identity] = stream
+        return identity != self._main_id
 
     def current_stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._index)
 
     @contextmanager
     def as_if_earlier_on(self, stream: Any) -> Iterator[None]:
-        self.note_stream()
+        self.is_on_side_stream()
         with torch.cuda.stream(stream):
             yield
         for other in self._streams.values():
@@ -87,7 +87,7 @@ class CudaDevice(Device):
                 other.wait_stream(stream)
 
     def fence(self) -> Fence:
-        self.note_stream()
+        self.is_on_side_stream()
         events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self._streams.values()]
 
         def wait() -> None:
@@ -98,21 +98,26 @@ class CudaDevice(Device):
         return wait
 
     def allocate(self, size: int) -> Storage:
-        storage = super().allocate(size)
-        self._share_with_streams(storage)
-        return storage
+        if not self.is_on_side_stream():
+            return super().allocate(size)
+        with torch.cuda.stream(self._main_stream):
+            return super().allocate(size)
 
-    def retire(self, storage: Storage) -> None:
-        self._share_with_streams(storage)
+    def allocate_for_io(self, size: int) -> Storage:
+        """Memory for I/O threads alone. It lies outside the main stream's pool, and needs no fence."""
+        with torch.cuda.stream(self._io_stream()):
+            memory = super().allocate(size)
+        self._io_stream().synchronize()
+        return memory
 
-    def _share_with_streams(self, storage: Storage) -> None:
-        if len(self._streams) > 1:
-            with unobserved():
-                tensor = _bytes_of(storage)
-                for stream in self._streams.values():
-                    tensor.record_stream(stream)
+    def record_streams(self, storage: Storage) -> None:
+        with unobserved():
+            tensor = _bytes_of(storage)
+            for stream in self._streams.values():
+                tensor.record_stream(stream)
 
     def io_stream_handle(self) -> int:
+        """The calling I/O thread's own stream, for libraries that take one."""
         return int(self._io_stream().cuda_stream)
 
     def _io_stream(self) -> torch.cuda.Stream:
@@ -130,21 +135,24 @@ class CudaDevice(Device):
     def upload(self, storage: Storage, start: int, host_address: int, length: int) -> None:
         self._copy(_bytes_of(storage)[start : start + length], _host_bytes(host_address, length))
 
+    def copy_within(self, target: Storage, at: int, source: Storage, start: int, length: int) -> None:
+        """Like `upload`, from device memory."""
+        self._copy(_bytes_of(target)[at : at + length], _bytes_of(source)[start : start + length])
+        self._io_stream().synchronize()
+
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         with torch.cuda.stream(self._io_stream()):
             target.copy_(source)  # waits for this stream alone
 
-    def register(self, memory: Mapping, size: int) -> Callable[[], None]:
+    def register(self, address: int, size: int) -> Callable[[], None]:
         # PyTorch's pinned allocator rounds up to a power of two, which could double the host tier.
+        libc.hide_from_children(address, size)  # `fork` copies pinned pages at once
         runtime = torch.cuda.cudart()
         with torch.cuda.device(self._index):
-            status = runtime.cudaHostRegister(memory.address, size, _HOST_REGISTER_PORTABLE)
+            status = runtime.cudaHostRegister(address, size, _HOST_REGISTER_PORTABLE)
         if int(status):
-            raise ConfigError(
-                f"Could not pin {format_size(size)} of host memory ({runtime.cudaGetErrorString(status)}). "
-                "Lower host_memory, or set it to 0."
-            )
-        return lambda: runtime.cudaHostUnregister(memory.address)
+            raise OSError(errno.ENOMEM, f"could not pin host memory ({runtime.cudaGetErrorString(status)})")
+        return lambda: runtime.cudaHostUnregister(address)
 
     def stamp(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from teraio_lightning.config import Size, parse_count, parse_option, reject_unknown, resolve
-from teraio_lightning.devices.cuda import FRAGMENTATION
+from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.estimation.causal_lm import CausalLM
 from teraio_lightning.estimation.roofline import GPUS

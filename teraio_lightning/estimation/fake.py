@@ -79,7 +79,7 @@ class FakeEngine(Engine):
         inputs, written, _ = super()._blocks_of(op, args, kwargs)
         return inputs, written, []
 
-    def _pretend(self, room: Room, op: Operator, args: Any, kwargs: Any, growth: int) -> Any:
+    def _pretend(self, op: Operator, args: Any, kwargs: Any, given: int, growth: int) -> Any:
         fake = any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs)))
         if not fake and (forecast(op, args, kwargs, _CPU) or 0) <= _LARGEST_REAL_TENSOR:
             return op.kernel(*args, **kwargs)

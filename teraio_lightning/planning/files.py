@@ -47,7 +47,7 @@ def save_plan(path: Path, stored: StoredPlan) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(_FILE.dump_json(stored))
+        partial.write_bytes(_FILE.dump_json(stored, exclude={"measured": {"ooms", "cache_flushes"}}))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -27,6 +27,8 @@ class Measurement:
     recomputed: int
     unplanned_fetches: int
     spans: tuple[Span, ...]
+    ooms: int = 0  # requests that the CUDA allocator refused
+    cache_flushes: int = 0  # times that it waited for the device to give its free blocks back
 
     def rate(self, track: str) -> float | None:
         """Bytes a second while the link was in use. None if it never was."""

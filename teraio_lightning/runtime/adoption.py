@@ -57,6 +57,7 @@ def adopt(engine: Engine, state: Iterable[Named]) -> None:
             else:
                 borrowed.append((storage, label, tensor_count(storage) > len(tensors)))
         table.tick += 1
+        room.forget_overhead(of_this_step=True)  # which these tensors were part of
         room.make(0)
         files = _FileMappings()
         for storage, label, aliased in borrowed:

@@ -31,8 +31,8 @@ class Block(weakref.ref[Storage]):
     """A weak reference to one storage, and everything known about it."""
 
     __slots__ = (
-        "buffer", "due", "feeds", "holds", "key", "label", "movable", "origin", "queued_until", "saved",
-        "size", "skew", "slot", "stash", "state", "tick", "transfer", "version",
+        "address", "buffer", "due", "feeds", "holds", "key", "label", "movable", "on_side_stream", "origin",
+        "queued_until", "saved", "size", "skew", "slot", "stash", "state", "tick", "transfer", "version",
     )  # fmt: skip
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -41,6 +41,8 @@ class Block(weakref.ref[Storage]):
     key: int
     size: int
     movable: bool
+    address: int  # of its device memory, once compaction needs to know
+    on_side_stream: bool  # it has been used on one
     skew: int  # of the original address from PyTorch's alignment, since kernels may round by it
     state: int
     tick: int  # of the last operator that used it
@@ -78,7 +80,7 @@ class Table:
         block.state = block.version = block.queued_until = block.holds = block.feeds = block.skew = 0
         block.saved = block.stash = block.transfer = block.buffer = None
         block.slot = block.origin = block.label = None
-        block.tick, block.due = self.tick, inf
+        block.tick, block.due, block.address, block.on_side_stream = self.tick, inf, 0, False
         self.blocks[block.key] = block
         self.resident += size
         self.live += size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 
 from teraio_lightning.runtime.blocks import DROPPED, Block
 from teraio_lightning.runtime.collectives import Collectives
+from teraio_lightning.runtime.cuda_launcher import CudaLauncher
 from teraio_lightning.runtime.deferred_update import DeferredUpdate
 from teraio_lightning.runtime.forecast import forecast
-from teraio_lightning.runtime.launcher import Launch, launch
+from teraio_lightning.runtime.launcher import Launch, launch_on_cpu
 from teraio_lightning.runtime.operators import KNOWN, PLAIN_TENSORS, Operator, describe
 from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder
@@ -45,12 +47,15 @@ _DIRECT_ACCESS = Operator(direct_access)
 
 
 class Engine(OperatorMode):
-    def __init__(self, room: Room, launch: Launch = launch) -> None:
+    def __init__(self, room: Room, launch: Launch | None = None) -> None:
         super().__init__()
         self.room, self.residency, self.table = room, room.residency, room.table
         self.device = room.residency.device
         self.recomputer = Recomputer(room, self._run_again)
         self.deferred = DeferredUpdate(room.residency, self._run_deferred)
+        if launch is None:
+            allocator = self.device.allocator
+            launch = CudaLauncher(room, allocator).launch if allocator else partial(launch_on_cpu, room)
         self._launch, self._shortcut = launch, Shortcut(room, launch)
         self.may_defer = True
         self.slice_size = int(room.budget * SLICE)
@@ -186,6 +191,8 @@ class Engine(OperatorMode):
         table, replay, recorders = self.table, self.replay, self.recorders
         arrival = self.device.stamp() if recorders else None
         self._catch_up()
+        if op.uninitialized and self._can_wait_for_memory(op, args, kwargs):
+            return self.recomputer.allocate_on_first_use(op, args, kwargs)
         inputs, written, untracked = self._blocks_of(op, args, kwargs)
 
         deferred, deferrable = self.deferred, False
@@ -206,7 +213,7 @@ class Engine(OperatorMode):
         if known_growth is not None:
             growth = known_growth
         elif growth is None:
-            growth = self._guess_growth(op, args, kwargs, inputs) if self.room.is_half_full() else 0
+            growth = self._guess_growth(op, args, kwargs, inputs) if self.room.is_tight() else 0
         if written:
             self._prepare_to_write(inputs, written, growth, unseen=hold is not None)
         else:
@@ -218,12 +225,15 @@ class Engine(OperatorMode):
                 call = self.recomputer.capture(op, args, kwargs, replay.sources_at[replay.position])
 
         start = self.device.stamp() if recorders else None
-        result = self._launch(self.room, op, args, kwargs, growth)
+        given = sum([block.size for block in inputs])
+        result = self._launch(op, args, kwargs, given, growth)
         end = self.device.stamp() if recorders else None
 
         if table.dead:  # a new storage may have the id of one that just died
             self.residency.reap()
         outputs = table.register(result, () if op.name == "aten.lift_fresh.default" else untracked)
+        if self.device.runs_ahead:
+            self._note_streams(op, inputs + outputs)
         if written:
             self._note_resizing(written)
         if hold:
@@ -242,6 +252,10 @@ class Engine(OperatorMode):
             replayable = op.replayable and not untracked and self._held_results is None
             stamps = arrival, start, end
             recorder.note(op.name, inputs, outputs, written, replayable, self.updating, deferrable, stamps)
+            if self.room.workspace:  # an upper bound, which must not make the step look impossible
+                recorder.note_workspace(
+                    min(self.room.workspace, max(self.room.limit - given - growth, 0) // 2)
+                )
         if outputs:
             self._account(op, outputs)
         if replay and replay.position >= 0:
@@ -259,7 +273,25 @@ class Engine(OperatorMode):
         if self.table.dead:
             residency.reap()
         if self.device.runs_ahead:
-            self.device.note_stream()
+            self.device.is_on_side_stream()
+
+    def _note_streams(self, op: Operator, blocks: list[Block]) -> None:
+        if self.device.is_on_side_stream() or op.name == "aten.record_stream.default":
+            for block in blocks:
+                block.on_side_stream = True
+
+    def _can_wait_for_memory(self, op: Operator, args: Any, kwargs: Any) -> bool:
+        """Whether an empty tensor is better left without memory until it is used, which it may never be.
+
+        Within a step, unseen kernels may write to it, so there only what could never fit waits.
+        """
+        if self.device.reads_host or is_faking():  # untouched host memory is free as it is
+            return False
+        size = forecast(op, args, kwargs, self.table.device) or 0
+        in_step = self.replay or self.recorders or self._held_results is not None
+        return (
+            size >= self.table.min_size and size + (0 if in_step else self.table.resident) > self.room.limit
+        )
 
     def _blocks_of(
         self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -353,9 +385,11 @@ class Engine(OperatorMode):
         inputs = table.gather([args, list(kwargs.values())])
         growth = self._guess_growth(op, args, kwargs, inputs)
         self._make_resident(inputs, growth)
-        result = self._launch(self.room, op, args, kwargs, growth)
+        result = self._launch(op, args, kwargs, sum(block.size for block in inputs), growth)
         self.residency.reap()
-        if outputs := table.register(result):
+        outputs = table.register(result)
+        self._note_streams(op, inputs + outputs)
+        if outputs:
             self._account(op, outputs)
         return result
 

@@ -22,12 +22,23 @@ def forecast(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device
         return None
     if op.in_place:
         return 0
-    if kwargs.get("device") not in (None, device):
-        return 0
     try:
+        if not _allocates_on(device, args, kwargs):
+            return 0
         return _run_on_meta(op, _describe(args), tuple((name, _describe(v)) for name, v in kwargs.items()))
     except (TypeError, RuntimeError):  # an argument that cannot be a key, or a tensor without plain sizes
         return None
+
+
+def _allocates_on(device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if (target := kwargs.get("device")) is None:
+        tensors = (item for value in args for item in (value if type(value) is list else (value,)))
+        return any(isinstance(item, torch.Tensor) and item.device == device for item in tensors) or (
+            device.type == "cpu"
+        )
+    if target.type == device.type == "cuda" and target.index is None:
+        return torch.cuda.current_device() == device.index
+    return bool(target.type == device.type and target.index in (None, device.index or 0))
 
 
 def _describe(value: Any) -> Any:

@@ -17,6 +17,7 @@ from teraio_lightning.runtime.engine import Engine
 from teraio_lightning.torch_private import (
     APPLY_IS_PYTHON,
     STORAGE_REPLACERS,
+    STORAGE_WRITER,
     BackwardCFunction,
     FunctionBase,
     Storage,
@@ -46,6 +47,7 @@ def guarded(engine: Engine) -> Iterator[None]:
         (torch.Tensor, "tolist", guards.glance),
         (torch.Tensor, "untyped_storage", guards.storage),
         (torch.cuda.CUDAGraph, "capture_begin", _refuse_cuda_graph),
+        (Storage, STORAGE_WRITER, guards.write_storage),
         *((Storage, name, guards.surrender) for name in STORAGE_REPLACERS),
         *(
             (BackwardCFunction, name, guards.backward)
@@ -60,6 +62,12 @@ def guarded(engine: Engine) -> Iterator[None]:
             guards.cuda_interface, vars(torch.Tensor)["__cuda_array_interface__"].fget
         )
         stack.enter_context(replaced(torch.Tensor, "__cuda_array_interface__", property(interface)))
+        if not engine.device.reads_host:
+            stack.enter_context(
+                replaced(
+                    Storage, "__new__", staticmethod(functools.partial(guards.new_storage, Storage.__new__))
+                )
+            )
         if APPLY_IS_PYTHON:
             stack.enter_context(replaced(FunctionBase, "apply", classmethod(guards.forward)))
         else:
@@ -144,6 +152,21 @@ class _Guards:
             self._engine.load([tensor])
             block.origin = None
         return original(tensor)
+
+    def new_storage(self, original: Callable[..., Any], kind: type, *args: Any, **kwargs: Any) -> Any:
+        """`deepcopy` and `torch.load` allocate storages without an operator, which would make room."""
+        device = kwargs.get("device")
+        sized = kind is Storage and len(args) == len(kwargs) == 1 and isinstance(args[0], int)
+        if not sized or device is None or torch.device(device).type != "cuda" or self._engine.busy:
+            return original(kind, *args, **kwargs)
+        return torch.empty(args[0], dtype=torch.uint8, device=device).untyped_storage()
+
+    def write_storage(self, original: Callable[..., Any], storage: Storage, *args: Any) -> Any:
+        if self._table.find(storage):
+            with raw_kernels():
+                tensor = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            self._engine.load([tensor])
+        return original(storage, *args)
 
     def cuda_interface(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
         if tensor.is_cuda and self._block_of(tensor):  # consumers keep the tensor for as long as the pointer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from teraio_lightning.devices.cuda_allocator import AllocatorStats
 from teraio_lightning.planning.measurement import STALL, Measurement, Span
 from teraio_lightning.runtime.engine import Engine
 
@@ -25,8 +26,8 @@ class Meter:
         spans = tuple(
             Span(name, start - self._start, end - self._start, size) for name, start, end, size in log
         )
-        ssd_read, ssd_written, host_read, host_written, recomputed, fetches = (
-            now - before for now, before in zip(self._totals(), self._before, strict=True)
+        ssd_read, ssd_written, host_read, host_written, recomputed, fetches, ooms, flushes = (
+            max(now - before, 0) for now, before in zip(self._totals(), self._before, strict=True)
         )
         measurement = Measurement(
             seconds=time.perf_counter() - self._start,
@@ -39,14 +40,20 @@ class Meter:
             recomputed=recomputed,
             unplanned_fetches=fetches,
             spans=spans,
+            ooms=ooms,
+            cache_flushes=flushes,
         )
         for listener in self.listeners:
             listener(measurement)
         return measurement
 
     def _totals(self) -> tuple[int, ...]:
+        allocator = self._engine.device.allocator
+        stats = allocator.stats() if allocator else AllocatorStats()
         return (
             *self._store.traffic(),
             self._engine.recomputer.recomputed_bytes,
             self._counters.unplanned_fetches,
+            stats.ooms,
+            stats.flushes,
         )

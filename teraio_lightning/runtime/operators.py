@@ -42,6 +42,8 @@ _OUT_FORMS = dict.fromkeys(
     "silu_backward.default": "grad_input",
     "gelu_backward.default": "grad_input",
 }
+_UNINITIALIZED = frozenset({"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"})
+_OVERWRITING = frozenset({"copy_", "fill_", "zero_", "set_", "resize_", "normal_", "uniform_", "bernoulli_"})
 _PER_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 # Changed in place although the schema does not say so.
@@ -50,9 +52,10 @@ _STATISTICS = ("running_mean", "running_var", "reserve", "reserveSpace", "worksp
 
 class Operator:
     __slots__ = (
-        "async_flag", "changes_elements", "collective", "compiled", "func", "in_place", "is_view", "kernel",
-        "name", "opaque", "ordinary", "out_form", "per_tensor", "quick", "random", "replayable", "shape_only",
-        "written", "written_unless_scaled",
+        "async_flag", "changes_elements", "collective", "compiled", "func", "hides_oom", "in_place",
+        "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form", "per_tensor",
+        "quick", "random", "repeatable", "replayable", "shape_only", "uninitialized", "written",
+        "written_unless_scaled",
     )  # fmt: skip
 
     def __init__(self, func: Any) -> None:
@@ -88,10 +91,19 @@ class Operator:
         self.random = torch.Tag.nondeterministic_seeded in tags
         elementwise = torch.Tag.pointwise in tags or (self.per_tensor and not schema.returns)
         self.changes_elements = builtin and elementwise and base.endswith("_") and not self.random
+        self.uninitialized = builtin and base in _UNINITIALIZED and not self.written
+        # Refused memory, it has done nothing that a second attempt would do twice.
+        self.repeatable = not (self.opaque or self.collective) and (
+            not self.written or (builtin and (torch.Tag.pointwise in tags or base in _OVERWRITING))
+        )
+        self.hides_oom = builtin and "convolution" in base
+        self.needs_headroom = (
+            self.hides_oom or self.compiled or not (self.repeatable or self.opaque or self.per_tensor)
+        ) and not self.collective
         # Its tensors are all positional and none is in a list. At most the first one's elements change.
         self.ordinary = (
             builtin
-            and not self.shape_only
+            and not (self.shape_only or self.uninitialized or base == "record_stream")
             and (not self.written or (self.changes_elements and len(self.written) == 1))
             and not any(
                 "Tensor" in str(argument.type) and (argument.kwarg_only or "List" in str(argument.type))

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from teraio_lightning.errors import OffloadError
-from teraio_lightning.runtime.blocks import ARRIVING, AWAY, RESIDENT, Block
+from teraio_lightning.runtime.blocks import ARRIVING, AWAY, DROPPED, RESIDENT, Block
 from teraio_lightning.runtime.engine import Engine
-from teraio_lightning.runtime.room import UNLIMITED
 from teraio_lightning.torch_private import (
     OperatorMode,
     Storage,
@@ -52,7 +51,7 @@ def park(engine: Engine, move_to_cpu: Callable[[bool], None]) -> None:
         with _CopiesAreMappings(engine, mapped):
             move_to_cpu(fits)
     engine.device.stop()
-    room.limit = room.budget = UNLIMITED
+    room.lift_budget()
     with engine.between_operators():
         for block in list(table.blocks.values()):
             _load(engine, block)
@@ -96,7 +95,10 @@ def _load(engine: Engine, block: Block) -> None:
         return
     engine.table.tick = block.tick = engine.table.tick + 1
     with suppress(OffloadError):
-        engine.room.prepare([block], 0)
+        if block.state != DROPPED:
+            engine.room.prepare([block], 0)
+        elif block.origin:
+            engine.recomputer.restore(block)
         return
     # Raising here would hide the error that ended training. On the CPU the tensor stays a mapping.
     if storage.device.type == "cuda":

@@ -18,6 +18,7 @@ _MOST_UNSTEADY_STEPS = 3
 _PATIENCE = 3  # troubled steps before recording again; doubles each time, so that replanning cannot thrash
 _STEPS_RECORDED_AGAIN = 4
 _TROUBLE = 0.02  # of the budget, moved outside the plan in one step
+_LESS_MEMORY, _MORE_MEMORY = 0.98, 1.06  # times what the plan was made for
 _SHRUNK, _SHRUNK_STEPS = 0.75, 8  # this share of the planned demand, for this many steps running
 _FEWEST_BATCHES_FOR_A_BATCH_PLAN = 4
 
@@ -74,7 +75,7 @@ class Routine:
         if not typical:
             return False
         self.steps += 1
-        troubled = self._unplanned > self._engine.room.budget * _TROUBLE
+        troubled = self._unplanned > self._engine.room.budget * _TROUBLE or self._memory_has_changed()
         if recorder is None:
             self._watch(troubled)
             return False
@@ -101,6 +102,12 @@ class Routine:
         # In a memory that is half full each operator's growth matters, and a trace tells it most cheaply.
         needed = plan.moves or plan.recipes or 2 * plan.prediction.demand > plan.machine.memory
         self.replay = Replay(trace, plan, engine.room, engine.recomputer, blocks) if needed else None
+
+    def _memory_has_changed(self) -> bool:
+        """Untracked tensors, other streams' pools and other processes take from what a plan may use."""
+        if self.plan is None or not (self.plan.moves or self.plan.recipes):
+            return False
+        return not _LESS_MEMORY <= self._engine.room.limit / self.plan.machine.memory <= _MORE_MEMORY
 
     def _watch(self, troubled: bool) -> None:
         assert self.plan is not None
@@ -164,6 +171,7 @@ class Pilot:
     def start_training_batch(self, batch: Batch) -> None:
         training, micro_batch = self.training, self._micro_batch
         if batch.number == 0:
+            self.engine.room.forget_overhead()
             training.start_step()
         recorders = [training.recorder]
         if training.plan or not micro_batch:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from teraio_lightning.runtime.blocks import DROPPED, Block
-from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.runtime.operators import Operator, describe
 from teraio_lightning.runtime.room import Room
 from teraio_lightning.torch_private import Storage, raw_kernels, storage_of, tree_leaves
 
@@ -91,6 +91,17 @@ class Recomputer:
             for block in self._table.gather([leaf]):
                 if block in outputs:
                     block.origin, block.feeds = Origin(call, index), self.epoch
+
+    def allocate_on_first_use(self, op: Operator, args: Any, kwargs: Any) -> torch.Tensor:
+        """Answers `torch.empty` or a relative with a dropped tensor, whose recipe is to allocate it."""
+        like = op.kernel(*args, **kwargs | {"device": torch.device("meta")})
+        options = {"dtype": like.dtype, "device": self._table.device}
+        storage = self._residency.track_hollow(storage_of(like).nbytes())
+        allocate = describe(torch.ops.aten.empty_strided.default)
+        settings = [read() for read, _ in _SETTINGS]
+        call = Call(allocate, [list(like.shape), list(like.stride())], options, None, settings, self.epoch)
+        self._table.blocks[id(storage)].origin = Origin(call, 0)
+        return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
 
     def drop(self, block: Block) -> bool:
         if block.origin is None or block.origin.call.epoch != self.epoch:

@@ -33,6 +33,7 @@ class Recorder:
         self._ops: list[Op] = []
         self._seconds: list[float] = []
         self._stamps: list[list[Any]] = []  # start and end of each operator not yet timed, and the next entry
+        self._workspaces: dict[int, int] = {}
         self._batch_starts: list[int] = []
         self._marks: dict[int, dict[str, int]] = defaultdict(dict)
 
@@ -77,6 +78,10 @@ class Recorder:
             )
         )
 
+    def note_workspace(self, size: int) -> None:
+        """What the last operator allocated and freed again."""
+        self._workspaces[len(self._ops) - 1] = size
+
     def mark(self, slice_number: int, event: str) -> None:
         self._marks[slice_number][event] = len(self._ops)
 
@@ -119,6 +124,8 @@ class Recorder:
                 born = 0
             kind, name = block.label or ("activations", "" if born is None else weight_near[born])
             tensors.append(TensorRecord(block.size, kind, name, self._movable[slot], born, dies))
+        for position, size in self._workspaces.items():
+            tensors.append(TensorRecord(size, "activations", "workspace", False, position, position))
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
         marked = (Slice(number, **marks) for number, marks in sorted(self._marks.items()) if len(marks) == 3)
         trace = Trace(

@@ -190,8 +190,8 @@ class Replay:
             if excess <= 0:
                 try:
                     room.fetch(block, block.due)
-                except torch.OutOfMemoryError:
-                    return False
+                except torch.OutOfMemoryError:  # it is fetched when it is used
+                    return True
                 continue
             residency.settle()
             if residency.free_one():

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.runtime.blocks import ARRIVING, AWAY, DROPPED, LEAVING, RESIDENT, Block, Table
+from teraio_lightning.runtime.layout import Layout
 from teraio_lightning.runtime.spares import Spares
 from teraio_lightning.storage.executor import Transfer
 from teraio_lightning.storage.store import Store
@@ -27,6 +28,7 @@ class Residency:
         self.leaving = 0  # bytes
         self.offloading = False
         self.spares = Spares()
+        self.layout = Layout()
         self.writable = True
         self.write_failure: OffloadError | None = None  # until the engine has raised it
         self.read_failure: OffloadError | None = None
@@ -71,19 +73,22 @@ class Residency:
     def free_one(self) -> bool:
         """Frees the leaving block with a complete copy that is needed last. False if there is none."""
         while self._spare:
-            _, _, block = heapq.heappop(self._spare)
-            storage = block()
-            if block.state == LEAVING and block.transfer is None and storage is not None:
-                copy = block.stash or block.saved
-                assert copy is not None
-                mapped = self.device.reads_host
-                stand_in = (
-                    self.store.map(copy, shared=True) if mapped else self.device.placeholder(block.size)
-                )
-                self._vacate(block, storage, stand_in, AWAY)
-                self.leaving -= block.size
+            if self.free(heapq.heappop(self._spare)[2]):
                 return True
         return False
+
+    def free(self, block: Block) -> bool:
+        """Frees a block if it is leaving and its copy is complete."""
+        storage = block()
+        if block.state != LEAVING or block.transfer or storage is None:
+            return False
+        copy = block.stash or block.saved
+        assert copy is not None
+        mapped = self.device.reads_host
+        stand_in = self.store.map(copy, shared=True) if mapped else self.device.placeholder(block.size)
+        self._vacate(block, storage, stand_in, AWAY)
+        self.leaving -= block.size
+        return True
 
     def discard(self, block: Block) -> None:
         """Frees a resident block whose origin can make it again."""
@@ -98,6 +103,9 @@ class Residency:
         buffer = self.allocate(block.size, block.skew) if spare is None else spare
         block.transfer = self.store.read(weakref.ref(buffer), copy, priority, block)
         block.buffer, block.state = buffer, ARRIVING
+        self.note_memory(block, buffer)
+        if block.on_side_stream:
+            self.device.record_streams(buffer)
         self.table.resident += block.size
         self.in_flight.add(block)
 
@@ -107,8 +115,31 @@ class Residency:
 
     def cancel_fetch(self, block: Block) -> None:
         self._cancel(block)
+        self._note_freed(block)
         block.buffer, block.state = None, AWAY
         self.table.resident -= block.size
+
+    def relocate(self, block: Block, memory: Storage) -> None:
+        """Moves a resident block to other memory on the device, in stream order."""
+        if block.state == RESIDENT and (storage := block()) is not None:
+            with self.device.as_if_earlier_on(self.device.current_stream()):
+                memory.copy_(storage)
+            self._note_freed(block)
+            block.address = memory.data_ptr()
+            self.layout.assign(block, in_pool=True)
+            swap_memory(storage, memory)
+
+    def note_memory(self, block: Block, memory: Storage | None) -> None:
+        """Called with what has just been allocated for a block."""
+        if self.device.allocator and memory is not None:
+            block.address = memory.data_ptr()
+            self.layout.assign(block)
+
+    def _note_freed(self, block: Block) -> None:
+        if block.address:
+            # The allocator holds memory back for the streams that it was recorded on.
+            self.layout.freed(block, reusable=not block.on_side_stream)
+            block.address = 0
 
     def occupy(self, block: Block, contents: Storage) -> None:
         """Gives a block without memory its contents, which are already counted as resident."""
@@ -122,6 +153,9 @@ class Residency:
         assert contents is not None and made.state == RESIDENT
         self.occupy(block, contents)
         self.table.live -= made.size
+        block.address, made.address = made.address, 0
+        self.layout.assign(block)
+        block.on_side_stream |= made.on_side_stream
         made.size, made.movable, block.tick = 0, False, self.table.tick
 
     def track_hollow(self, size: int) -> Storage:
@@ -141,9 +175,14 @@ class Residency:
                 self.cancel_fetch(block)
         ours, theirs = first(), second()
         assert ours is not None and theirs is not None
-        if first.state == RESIDENT:
-            self.device.retire(ours)
+        if first.on_side_stream or second.on_side_stream:
+            first.on_side_stream = second.on_side_stream = True
+            if first.state == RESIDENT:
+                self.device.record_streams(ours)
         swap_memory(ours, theirs)
+        first.address, second.address = second.address, first.address
+        self.layout.assign(first)
+        self.layout.assign(second)
         first.state, second.state = second.state, first.state
         first.saved, second.saved = second.saved, first.saved
         first.stash, second.stash = second.stash, first.stash
@@ -156,7 +195,9 @@ class Residency:
     def resized(self, block: Block, size: int) -> None:
         self.table.resident += size - block.size
         self.table.live += size - block.size
+        self._note_freed(block)
         block.size = size
+        self.note_memory(block, block())
 
     def settle(self, *, wait: bool = False) -> None:
         """Takes note of finished transfers; with `wait`, of at least one."""
@@ -191,6 +232,7 @@ class Residency:
                 self._forget(block)
             else:
                 table.resident -= block.size
+            self._note_freed(block)
             if block.buffer is not None:
                 self.spares.add(block.buffer, block.size)
             block.origin, block.buffer, block.movable = None, None, False
@@ -220,7 +262,9 @@ class Residency:
         heapq.heappush(self._spare, (-block.due, next(self._order), block))
 
     def _vacate(self, block: Block, storage: Storage, stand_in: Storage, state: int) -> None:
-        self.device.retire(storage)
+        if block.on_side_stream:
+            self.device.record_streams(storage)
+        self._note_freed(block)
         block.state = state  # first: after an interrupt, a needless fetch is the harmless mistake
         swap_memory(storage, stand_in)
         self.table.resident -= block.size

@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 
+from teraio_lightning.errors import BudgetError
 from teraio_lightning.planning.measurement import STALL
 from teraio_lightning.runtime.blocks import ARRIVING, AWAY, LEAVING, RESIDENT, Block
+from teraio_lightning.runtime.compaction import Compactor
 from teraio_lightning.runtime.holds import Holds
 from teraio_lightning.runtime.residency import Residency
 from teraio_lightning.torch_private import Storage, profiler_label
@@ -22,9 +24,10 @@ UNLIMITED = 1 << 62
 
 _WRITE_AHEAD = 0.05  # of the budget: evicted beyond the need, so that unplanned writes overlap compute
 _RANKING_LIFETIME = 64  # operators
-_RELIEF, _MOST_RELIEF = 0.02, 0.3  # of the budget, given up after the allocator ran out
 _SPARES_HEADROOM = 2 / 3  # the rest is for malloc's free blocks
 _POLL_SECONDS = 0.0005
+
+_Result = TypeVar("_Result")
 
 
 class Foresight(Protocol):
@@ -61,10 +64,23 @@ class Room:
         self._limit_with_spares = budget
         self.needed = 0  # the most that could not be helped, where that exceeded the budget
         self._until_check = 0  # bytes that may be allocated before the device is consulted again
-        self._overhead = self._relief = 0
+        self.workspace = 0  # of the last operator
+        self._overhead = self._step_overhead = (
+            0  # the most seen since the last step began, and since this one
+        )
+        self._compactor: Compactor | None = None
         self._ranking: list[Block] = []
         self._ranked_at = -_RANKING_LIFETIME
         self._warned = False
+
+    def start_compacting(self) -> None:
+        allocator = self.residency.device.allocator
+        if allocator and allocator.can_compact:
+            self._compactor = Compactor(self.residency, allocator, self._evict_unplanned, self.stall)
+
+    def lift_budget(self) -> None:
+        self.limit = self.budget = UNLIMITED
+        self._compactor = self.residency.device.allocator = None
 
     def prepare(self, blocks: list[Block], growth: int) -> None:
         """Makes the blocks resident, with room for `growth` more bytes. They carry the present tick."""
@@ -110,11 +126,24 @@ class Room:
 
     def clear(self, size: int) -> None:
         """Leaves up to `size` bytes of the budget unused, for work of teraio's own."""
+        self.make_if_possible(size)
+        self.spares.shrink_to(0)
+        self.residency.device.trim()
+
+    def make_if_possible(self, size: int) -> int:
+        """For memory that may not be needed after all. Returns how much of `size` there is room for."""
         needed = self.needed
         self.make(size)
         self.needed = needed
-        self.spares.shrink_to(0)
-        self.residency.device.trim()
+        return min(size, self.limit - self.table.resident)
+
+    def defragment(self) -> None:
+        """Empties a pool that is in several pieces, so that it grows back as one."""
+        if self._compactor and self._compactor.is_scattered():
+            self.table.tick += 1
+            self._free_up_to(self.budget)
+            self.residency.device.trim()
+            self.check_device()
 
     def evict(self, size: int, *, not_before: float = -inf, write_ahead: bool = False) -> bool:
         """Starts to evict about `size` bytes, of blocks needed after `not_before`. False if none can."""
@@ -136,15 +165,20 @@ class Room:
                 break
             self._ranking.pop()
             if usable:
-                if self.foresight:
-                    self.foresight.expect(block)
-                # What is unchanged since it was last written leaves for free.
-                started += block.size * self.residency.leave(block, to_host=block.saved is None)
-        self.counters.unplanned_bytes += started
+                started += block.size * self._evict_unplanned(block)
         return started > 0
 
-    def is_half_full(self) -> bool:
-        return 2 * (self.table.resident + self.spares.bytes) > self.limit
+    def _evict_unplanned(self, block: Block) -> bool:
+        if self.foresight:
+            self.foresight.expect(block)
+        # What is unchanged since it was last written leaves for free.
+        left = self.residency.leave(block, to_host=block.saved is None)
+        self.counters.unplanned_bytes += block.size * left
+        return left
+
+    def is_tight(self) -> bool:
+        """Whether an operator's growth has to be known before it runs."""
+        return self._compactor is not None or 2 * (self.table.resident + self.spares.bytes) > self.limit
 
     def can_leave(self, block: Block) -> bool:
         return block.state == RESIDENT and block.movable and not block.holds
@@ -188,6 +222,9 @@ class Room:
             counters.peak = table.resident
         if table.live > counters.peak_demand:
             counters.peak_demand = table.live
+        if self._compactor:
+            for block in outputs:
+                self.residency.note_memory(block, block())
         for block in outputs:
             self.note_allocation(block.size)
         if table.resident > self.limit:
@@ -203,31 +240,54 @@ class Room:
             self.spares.shrink_to(self._limit_with_spares - self.table.resident - size)
         if size > self._until_check:
             self.check_device(size)
+        if self._compactor and not self.residency.device.is_on_side_stream():
+            self._compactor.make_contiguous(size)
 
     def check_device(self, incoming: int = 0) -> None:
         self._until_check = max(self.budget // 64, 2 * MIB)
         device = self.residency.device
         self.spares.shrink_to(self._limit_with_spares - self.table.resident - incoming)
         tracked = self.table.resident + self.spares.bytes
-        self._overhead = max(self._overhead, device.overhead(tracked, self.budget - incoming))
-        headroom = device.headroom(self.budget) if self.residency.offloading else 0
-        self.limit = self.budget - self._overhead - self._relief - headroom
+        self._step_overhead = max(self._step_overhead, device.overhead(tracked, self.budget - incoming))
+        self._overhead = max(self._overhead, self._step_overhead)
+        headroom = device.headroom(self.budget, offloading=self.residency.offloading)
+        self.limit = self.budget - self._overhead - headroom
         self._limit_with_spares = self.limit + int(headroom * _SPARES_HEADROOM)
+        if self._compactor:
+            self._compactor.check()
 
-    def with_relief(self, attempt: Callable[[], object]) -> object:
+    def forget_overhead(self, *, of_this_step: bool = False) -> None:
+        """Gives back what untracked memory has ceased to take."""
+        self._overhead, self._step_overhead = 0 if of_this_step else self._step_overhead, 0
+        if allocator := self.residency.device.allocator:
+            allocator.check_free_memory()
+        self.check_device()
+
+    def retry_with_less(self, attempt: Callable[[], _Result], what: str) -> _Result:
         """Repeats an attempt that the allocator refused, with less in memory each time."""
+        if allocator := self.residency.device.allocator:
+            allocator.check_free_memory()
+        wanted = int(self.budget * _WRITE_AHEAD)
         while True:
-            self._relief = min(self._relief + int(self.budget * _RELIEF), int(self.budget * _MOST_RELIEF))
             self.check_device()
-            freed = self._free_some()
+            freed = self._free_up_to(wanted)
             try:
                 return attempt()
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError as error:
                 if not freed:
-                    raise
+                    raise self.out_of_memory(what) from error
+            wanted *= 2
 
-    def _free_some(self) -> bool:
-        before, wanted = self.table.resident, int(self.budget * _WRITE_AHEAD)
+    def out_of_memory(self, what: str, *, compiled: bool = False) -> BudgetError:
+        advice = " Compile the model's blocks one by one instead." if compiled else ""
+        return BudgetError(
+            f"{what} ran out of memory within memory_budget={format_size(self.budget)}, "
+            f"with {format_size(self.table.resident)} of tensors resident. "
+            f"Raise memory_budget, or use smaller batches and accumulate_grad_batches.{advice}"
+        )
+
+    def _free_up_to(self, wanted: int) -> bool:
+        before = self.table.resident
         self.evict(wanted)
         while before - self.table.resident < wanted:
             if self.residency.free_one():
@@ -248,7 +308,7 @@ class Room:
         try:
             self.fetch(block, -inf)
         except torch.OutOfMemoryError:
-            self.with_relief(lambda: self.fetch(block, -inf))
+            self.retry_with_less(lambda: self.fetch(block, -inf), f"Fetching {format_size(block.size)}")
 
     def _rank(self) -> None:
         """Orders victims, the best last: needed latest where that is known, else used longest ago."""

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -33,7 +33,11 @@ from teraio_lightning.runtime.room import Room
 from teraio_lightning.runtime.signals import Signals
 from teraio_lightning.storage.host import measure_host_link
 from teraio_lightning.storage.store import Store
-from teraio_lightning.torch_private import before_storages_die, visible_compiled_regions
+from teraio_lightning.torch_private import (
+    before_storages_die,
+    visible_compiled_regions,
+    visible_tensor_construction,
+)
 from teraio_lightning.units import MIB, format_size, round_up
 
 _DEFAULT_HOST_SHARE = Share(0.5)
@@ -71,6 +75,7 @@ class Session:
             checksums=config.checksums,
             on_calibration=lambda directory: self.show_progress(f"measuring the drive under {directory}"),
         )
+        device.start(self.budget)
         table = Table(device.torch_device, config.min_tensor_size)
         self.room = Room(Residency(table, self.store), self.budget)
         self.engine = Engine(self.room)
@@ -87,11 +92,13 @@ class Session:
         self._interception = ExitStack()
 
     def open(self) -> None:
-        self.device.start(self.budget)
         self.room.check_device()
         self._interception.enter_context(visible_compiled_regions())
         self._interception.enter_context(guarded(self.engine))
-        if not self.device.caches_memory:
+        if self.device.caches_memory:
+            self._interception.enter_context(visible_tensor_construction())
+            self.room.residency.on_offloading = self.room.start_compacting
+        else:
             self.room.residency.on_offloading = self._keep_spares
         self._interception.enter_context(self.engine)
         Session.current = self
@@ -130,6 +137,7 @@ class Session:
             self.show_progress(f"planning {len(trace.ops):,} operators")
             if self.device.reads_host:  # the planner works in the memory that the budget is for
                 self.room.clear(min(self.budget // 4, _PLANNER_MEMORY))
+            self.room.defragment()
         return make_plan(trace, machine, recompute=recompute)
 
     def machine(self) -> Machine:
@@ -188,8 +196,15 @@ class Session:
 
     @cached_property
     def _host_link(self) -> float:
-        self.room.clear(self.device.chunk_size)
-        return measure_host_link(self.device)
+        size = min(self.device.chunk_size, round_up(self.engine.slice_size, MIB))
+        self.room.make_if_possible(size)
+        self.room.expect_allocation(size)
+        try:
+            return measure_host_link(self.device, size)
+        except torch.OutOfMemoryError:
+            return self.room.retry_with_less(
+                partial(measure_host_link, self.device, size), "Measuring the link"
+            )
 
     def _users_of(self, directory: Path) -> int:
         drive = _drive_of(directory)

@@ -28,6 +28,8 @@ class Shortcut:
         table, room, residency = self._table, self._room, self._residency
         if self._holds.active or residency.write_failure or in_function_mode():
             return DECLINED
+        if self._runs_ahead and residency.device.is_on_side_stream():
+            return DECLINED
         if table.dead:
             residency.reap()
         table.tick = tick = table.tick + 1
@@ -52,7 +54,7 @@ class Shortcut:
 
         if replay is None:
             growth = 0
-            if room.is_half_full():
+            if room.is_tight():
                 return DECLINED
         else:
             position = replay.cursor
@@ -67,13 +69,11 @@ class Shortcut:
             if now >= replay.wake_at:
                 replay.prefetch(growth)
 
-        if self._runs_ahead:
-            residency.device.note_stream()
         if op.written:
             block.version += 1
-            result = self._launch(room, op.quick, args, kwargs, 0)
+            result = self._launch(op.quick, args, kwargs, given, 0)
         else:
-            result = self._launch(room, op.quick, args, kwargs, growth)
+            result = self._launch(op.quick, args, kwargs, given, growth)
             if table.dead:  # a new storage may have the id of one that just died
                 residency.reap()
             if outputs := table.register(result):

@@ -16,6 +16,7 @@ from teraio_lightning.errors import OffloadError
 from teraio_lightning.torch_private import Storage, profiler_label
 
 # With transfers outstanding and no chunk finished for this long, the drive or a thread counts as hung.
+# Time spent waiting for the device does not count: it may be waiting for another rank.
 HANG_SECONDS = 120.0
 
 
@@ -81,7 +82,8 @@ class Executor:
         self._order = itertools.count()
         self._threads: dict[Lane, list[threading.Thread]] = {}
         self._closing = False
-        self._chunks_done = 0
+        self._progress = 0  # counts chunks done and fences passed
+        self._at_fences = self._moving = 0  # threads
         self.hung = False
         self.log: list[tuple[str, float, float, int]] | None = None  # lane, start, end and length of chunks
 
@@ -111,11 +113,11 @@ class Executor:
         if not wait:
             return None if self._finished.empty() else self._finished.get()
         while True:
-            before = self._chunks_done
+            before = self._progress
             try:
                 return self._finished.get(timeout=0 if self.hung else HANG_SECONDS)
             except queue.Empty:
-                if self._chunks_done == before:
+                if self._progress == before and (self._moving or not self._at_fences):
                     self.hung = True
                     raise OffloadError(
                         f"No offload transfer has made progress for {HANG_SECONDS:.0f} s. "
@@ -155,14 +157,21 @@ class Executor:
                 return False
             _, _, transfer, chunks = lane.queue[0]
             chunk = chunks.popleft()
+            self._at_fences += 1
         moving = moved = False
         try:
-            transfer.fence()
+            try:
+                transfer.fence()
+            finally:
+                with self._changed:
+                    self._at_fences -= 1
+                    self._progress += 1
             if lane.throttle and (delay := lane.throttle.delay(chunk.length)):
                 time.sleep(delay)
             with self._changed:
                 moving = not (transfer.cancelled or transfer.error)
                 transfer.moving += moving
+                self._moving += moving
             if moving and (storage := transfer.storage()) is not None:
                 start = time.perf_counter()
                 with profiler_label(f"teraio: {lane.name}"):
@@ -171,9 +180,11 @@ class Executor:
                 self.note(lane.name, start, chunk.length)
         except BaseException as error:  # whatever would end this thread fails the transfer instead
             transfer.error = error.with_traceback(None)
+        storage = None  # whoever hears of the end below counts on being the last to hold it
         with self._changed:
             lane.moved += chunk.length * moved
-            self._chunks_done += 1
+            self._progress += 1
+            self._moving -= moving
             transfer.moving -= moving
             transfer.remaining -= 1
             if transfer.cancelled:

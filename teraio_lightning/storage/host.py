@@ -3,61 +3,96 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from functools import cached_property
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 
 from teraio_lightning.devices import Device
+from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
 from teraio_lightning.storage.executor import Chunk
-from teraio_lightning.storage.extents import Extents
+from teraio_lightning.storage.extents import PAGE, Extents
 from teraio_lightning.torch_private import Storage, unobserved
+from teraio_lightning.units import MIB, format_size, round_up
+
+_SLAB = 64 * MIB  # pinned at a time, since the driver holds up kernel launches meanwhile
+_SLABS_AHEAD = 4
 
 
 class HostArena:
-    """One range of RAM, pinned when it is first needed."""
+    """Owns one range of RAM. A thread of its own pins that slab by slab, a little ahead of its use."""
 
     def __init__(self, capacity: int, device: Device) -> None:
         self.capacity = capacity
         self.extents = Extents(capacity)
         self._device = device
-        self._unregister: Callable[[], None] = lambda: None
-
-    @cached_property
-    def memory(self) -> Mapping:
-        memory = Mapping(self.capacity)
-        self._unregister = self._device.register(memory, self.capacity)
-        return memory
+        try:
+            self.memory = Mapping(round_up(capacity + 1, PAGE))
+        except (OSError, OverflowError):
+            raise ConfigError(
+                f"host_memory is {format_size(capacity)}, more than this machine can provide. "
+                'Give a smaller size, or a share of the free RAM such as "50%".'
+            ) from None
+        self._pinning = ThreadPoolExecutor(1, "teraio pinning")
+        self._slabs: list[Future[None]] = []
+        self._unregister: list[Callable[[], None]] = []
+        self._refused = False
 
     def take(self, size: int) -> int | None:
-        if size > self.capacity:
-            return None
-        _ = self.memory  # pinned here, where a failure is the caller's, and only once
-        return self.extents.take(size)
+        offset = self.extents.take(size)
+        wanted = 0 if offset is None else min(self.extents.end + _SLABS_AHEAD * _SLAB, self.capacity)
+        while (start := len(self._slabs) * _SLAB) < wanted:
+            self._slabs.append(self._pinning.submit(self._pin, start))
+        return offset
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
-        self._device.download(storage, chunk.start, self.memory.address + chunk.offset, chunk.length)
+        for start, address, length in self._pieces(chunk):
+            self._device.download(storage, start, address, length)
 
     def read(self, storage: Storage, chunk: Chunk) -> None:
-        self._device.upload(storage, chunk.start, self.memory.address + chunk.offset, chunk.length)
+        for start, address, length in self._pieces(chunk):
+            self._device.upload(storage, start, address, length)
 
     def close(self) -> None:
-        self._unregister()
+        self._pinning.shutdown(cancel_futures=True)
+        while self._unregister:
+            self._unregister.pop()()
         self.__dict__.pop("memory", None)
 
+    def _pieces(self, chunk: Chunk) -> Iterator[tuple[int, int, int]]:
+        """One copy cannot span two pinned ranges."""
+        offset, stop = chunk.offset, chunk.offset + chunk.length
+        while offset < stop:
+            self._slabs[offset // _SLAB].result()
+            length = min(round_up(offset + 1, _SLAB), stop) - offset
+            yield chunk.start + offset - chunk.offset, self.memory.address + offset, length
+            offset += length
 
-def measure_host_link(device: Device) -> float:
-    """Bytes a second from host RAM into newly allocated device memory."""
-    size, rounds = device.chunk_size, 4
-    memory = Mapping(size)
-    unregister = device.register(memory, size)
-    seconds = []
-    with unobserved():
-        for _ in range(rounds):
-            storage = device.allocate(size)
-            device.fence()()
+    def _pin(self, start: int) -> None:
+        if self._refused:
+            return
+        size = min(_SLAB, round_up(self.capacity - start, PAGE))
+        try:
+            self._unregister.append(self._device.register(self.memory.address + start, size))
+        except OSError as error:
+            self._refused = True
+            warnings.warn(
+                f"Only {format_size(start)} of the host tier is pinned: {error.strerror}. Transfers to the "
+                "rest are slower. Lower host_memory to that size.",
+                stacklevel=1,
+            )
+
+
+def measure_host_link(device: Device, size: int) -> float:
+    """Bytes a second from host RAM into `size` bytes of device memory."""
+    memory, seconds = Mapping(size), []
+    with ExitStack() as stack, unobserved():
+        storage = device.allocate(size)
+        stack.callback(device.register(memory.address, size))
+        device.fence()()
+        for _ in range(4):
             start = time.perf_counter()
             device.upload(storage, 0, memory.address, size)
             seconds.append(time.perf_counter() - start)
-            del storage
-    unregister()
     return size / min(seconds)

@@ -48,7 +48,7 @@ class StagedFile:
     def _buffer(self) -> tuple[int, memoryview]:
         if not hasattr(self._thread, "buffer"):
             memory = Mapping(self._device.chunk_size)
-            self._unregister.append(self._device.register(memory, self._device.chunk_size))
+            self._unregister.append(self._device.register(memory.address, self._device.chunk_size))
             self._thread.buffer = memory.address, memory.view()
         buffer: tuple[int, memoryview] = self._thread.buffer
         return buffer

@@ -1,0 +1,297 @@
+"""Living with PyTorch's caching allocator: fragmentation, memory that no operator shows, and refusals."""
+
+import copy
+import csv
+import random
+from contextlib import contextmanager
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
+from lightning.pytorch.loggers import CSVLogger
+from support import MIB, Side
+
+from teraio_lightning import BudgetError, OffloadMonitor
+from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.devices import open_device
+from teraio_lightning.runtime.compaction import Compactor
+from teraio_lightning.runtime.forecast import forecast
+from teraio_lightning.runtime.operators import describe
+from teraio_lightning.runtime.session import Session
+from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
+
+CUDA = torch.device("cuda")
+
+
+@contextmanager
+def session(**options):
+    config = TeraIOConfig.from_options(**OPTIONS | {"offload_dirs": "ssd"} | options)
+    opened = Session(config, open_device(CUDA))
+    opened.open()
+    Allocator.reset()
+    try:
+        yield opened
+    finally:
+        opened.close()
+
+
+def refusals():
+    stats = torch.cuda.memory_stats()
+    return stats["num_ooms"], stats["num_alloc_retries"]
+
+
+def filled(megabytes, value=0.0):
+    return torch.full((int(megabytes * MIB) // 4,), float(value), device="cuda")
+
+
+def fill_the_budget():
+    return [filled(8, value) for value in range(BUDGET // (8 * MIB) + 4)]
+
+
+def holds(tensor, value):
+    return tensor.min().item() == tensor.max().item() == value
+
+
+def churn(seed, side_stream=None):
+    """Tensors of very different sizes come and go, and each keeps its value."""
+    choose, live = random.Random(seed), {}
+    with session():
+        for value in range(200):
+            if value == 80:
+                Allocator.reset()
+            live[value] = filled(choose.choice([1.5, 2.25, 3, 5, 7.5, 11, 11, 40]), value)
+            if side_stream and value % 10 == 0:
+                side_stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side_stream):
+                    assert holds(filled(3, value) + 1, value + 1)
+            if len(live) > 45:
+                del live[choose.choice(list(live))]
+            assert holds(live[earlier := choose.choice(list(live))], earlier)
+        assert torch.cuda.max_memory_allocated() > 0.7 * BUDGET
+        counts = refusals()
+        assert all(holds(tensor, value) for value, tensor in live.items())
+        live.clear()
+    return counts
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_compaction_prevents_flushes(seed):
+    assert churn(seed, torch.cuda.Stream() if seed == 2 else None) == (0, 0)
+
+
+def test_without_compaction_the_same_work_flushes(monkeypatch):
+    monkeypatch.setattr(Compactor, "_choose", lambda *_: None)
+    assert churn(0)[1] > 0
+
+
+def test_the_user_may_empty_the_cache():
+    class Emptier(L.Callback):
+        def on_train_batch_start(self, *_):
+            torch.cuda.empty_cache()
+
+    compare_on_gpu(delayed_model, callbacks=lambda: [Emptier()])
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expandable"),
+    [("", True), ("expandable_segments:False", False), ("max_split_size_mb:64", True)],
+)
+def test_the_users_settings_are_respected(theirs, expandable):
+    before, _ = allocator_settings()
+    set_allocator_settings(theirs)
+    torch.cuda.set_per_process_memory_fraction(0.75)
+    try:
+        split = torch.cuda.memory_stats()["max_split_size"]
+        with session():
+            assert allocator_settings()[1] == expandable
+            assert torch.cuda.memory_stats()["max_split_size"] == split
+            assert all(holds(tensor, value) for value, tensor in enumerate(fill_the_budget()))
+        assert allocator_settings() == (theirs, False)
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.75)
+    finally:
+        set_allocator_settings(before)
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_memory_that_nobody_has_written_costs_nothing():
+    with session() as opened:
+        warm_up = torch.empty(3 * BUDGET, dtype=torch.uint8, device="cuda")
+        assert warm_up.is_cuda
+        del warm_up
+        tensors = [torch.empty(5, 2 * MIB, device="cuda") for _ in range(12)]
+        tensors += [torch.empty_like(tensors[0].t()), tensors[0].new_empty(10 * MIB)]
+        assert not any(opened.store.traffic()) and tensors[-2].stride() == (1, 2 * MIB)
+        for value, tensor in enumerate(tensors[:-1]):
+            tensor[:].fill_(value)
+        assert all(holds(tensor, value) for value, tensor in enumerate(tensors[:-1]))
+        assert refusals()[0] == 0
+    assert holds(tensors[-1].fill_(3), 3)  # which was first used after the session
+
+
+def test_tensors_from_data_make_room_like_any_other():
+    with session():
+        kept = fill_the_budget()
+        made = torch.tensor(torch.ones(20 * MIB).numpy(), device="cuda")
+        assert holds(made, 1) and holds(kept[0], 0) and refusals()[0] == 0
+
+
+def test_copied_and_loaded_tensors_may_exceed_the_budget():
+    with session():
+        tensors = fill_the_budget()
+        torch.save(copy.deepcopy(tensors), "tensors.pt")
+        assert all(holds(tensor, value) for value, tensor in enumerate(torch.load("tensors.pt")))
+        assert refusals()[0] == 0
+
+
+@pytest.mark.parametrize(("device", "size"), [("cuda", 400), ("cuda:0", 400), ("cpu", 0)])
+def test_the_forecast_knows_a_device_without_an_index(device, size):
+    ones = describe(torch.ops.aten.ones.default)
+    assert forecast(ones, ([100],), {"device": torch.device(device)}, torch.device("cuda:0")) == size
+
+
+@torch.library.custom_op("teraio_tests::hungry", mutates_args=())
+def hungry(x: torch.Tensor, workspace: int) -> torch.Tensor:
+    noise = torch.rand_like(x)
+    torch.empty(workspace, dtype=torch.uint8, device=x.device)
+    return x + noise
+
+
+@torch.library.custom_op("teraio_tests::counting", mutates_args=["count"])
+def counting(count: torch.Tensor, workspace: int) -> None:
+    """Like BatchNorm, it updates its statistics and then wants more memory."""
+    count += 1
+    torch.empty(workspace, dtype=torch.uint8, device=count.device)
+
+
+@torch.library.custom_op("teraio_tests::settling", mutates_args=())
+def settling(x: torch.Tensor, workspace: int) -> torch.Tensor:
+    """Like cuDNN, it does without a workspace that it cannot have, and rounds otherwise."""
+    try:
+        torch.empty(workspace, dtype=torch.uint8, device=x.device)
+    except torch.OutOfMemoryError:
+        return x + 2
+    return x + 1
+
+
+@pytest.fixture
+def like_a_convolution(monkeypatch):
+    convolution, op = (
+        describe(torch.ops.aten.convolution.default),
+        describe(torch.ops.teraio_tests.settling.default),
+    )
+    for name in ("hides_oom", "needs_headroom"):
+        monkeypatch.setattr(op, name, getattr(convolution, name))
+
+
+def test_a_workspace_is_learnt_and_planned_for():
+    def make_model():
+        model = delayed_model()
+        model.register_buffer("count", torch.zeros(4))
+        model.on_after_backward = lambda: counting(model.count, 100 * MIB)
+        return model
+
+    watch = compare_on_gpu(make_model, ooms=4)  # in the first step
+    routine = watch.session.pilot.training
+    assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in routine.trace.tensors)
+    assert watch.allocator[-1].allocated > 0.75 * BUDGET  # the OOM has cost nothing for good
+
+
+@pytest.mark.parametrize("size", [0.01, 4])
+def test_an_operator_that_has_written_is_undone_and_repeated(size):
+    with session():
+        kept, count = fill_the_budget(), filled(size)
+        counting(count, 150 * MIB)
+        assert refusals()[0] > 0 and holds(count, 1) and holds(kept[0], 0)
+
+
+def test_batch_norm_can_be_repeated():
+    op = describe(torch.ops.aten.native_batch_norm.default)
+    assert [name for _, name in op.written] == ["running_mean", "running_var"]
+    assert op.needs_headroom and not (op.repeatable or op.opaque)
+
+
+def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
+    monkeypatch.setattr(describe(torch.ops.teraio_tests.hungry.default), "random", True)
+    torch.manual_seed(0)
+    expected = hungry(filled(0.01), 0).cpu()
+    with session():
+        kept = fill_the_budget()
+        torch.manual_seed(0)
+        assert torch.equal(hungry(filled(0.01), 150 * MIB).cpu(), expected) and refusals()[0] and kept
+
+
+def test_what_eviction_cannot_cure_names_the_budget():
+    with session(), pytest.raises(BudgetError, match=r"hungry.*Raise memory_budget"):
+        hungry(filled(1), BUDGET)
+
+
+def test_an_operator_that_would_hide_an_oom_gets_room(like_a_convolution):
+    with session():
+        for _ in range(2):
+            kept = fill_the_budget()
+            assert holds(settling(filled(24), 80 * MIB), 1) and kept
+        assert refusals()[0] == 0
+
+
+def test_a_hidden_oom_is_not_silent(like_a_convolution):
+    with session(), pytest.warns(UserWarning, match="last bits"):
+        settling(filled(1), BUDGET)
+
+
+def test_blocks_that_await_another_stream_count():
+    with session() as opened:
+        stream, tensor = torch.cuda.Stream(), filled(64)
+        limit = opened.room.limit
+        tensor.record_stream(stream)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**9)
+        del tensor
+        opened.room.residency.reap()
+        opened.room.check_device()
+        assert opened.room.limit <= limit - 64 * MIB
+
+
+def test_the_link_is_measured_within_the_budget():
+    with session() as opened:
+        kept = [filled(1.25) for _ in range(BUDGET // MIB)]
+        del kept[::7]
+        with opened.engine.between_operators():
+            assert opened.machine().host_link > 1e8
+        assert refusals()[0] == 0
+
+
+def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
+    class Borrower(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            plans.append(trainer.strategy.session.pilot.training.plan)
+            if trainer.global_step == 2:
+                trainer.strategy.session.room.make(BUDGET // 2)
+                trainer.strategy.session.room.expect_allocation(60 * MIB)
+                self.memory = new_storage(60 * MIB, CUDA)
+            elif trainer.global_step == 11:
+                del self.memory
+
+    plans = []
+    settings = {"logger": CSVLogger(".", "", "run"), "log_every_n_steps": 1}
+    Side(OPTIONS).fit(
+        delayed_model(depth=3), DATA(14, length=2), callbacks=[Borrower(), OffloadMonitor()], **settings
+    )
+    rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
+    usable = [int(row["teraio/usable_bytes"]) for row in rows]
+    assert usable[5] < usable[1] - 55 * MIB and usable[-1] > usable[1] - 5 * MIB
+    assert plans[10].machine.memory < plans[2].machine.memory - 55 * MIB
+
+
+def test_the_monitor_shows_an_allocator_that_keeps_running_out():
+    class Greedy(L.Callback):
+        def on_after_backward(self, *_):
+            with pytest.raises(torch.OutOfMemoryError):
+                new_storage(BUDGET, CUDA)
+
+    settings = {"logger": CSVLogger(".", "", "run"), "log_every_n_steps": 1}
+    with pytest.warns(UserWarning, match="keeps running out"):
+        Side(OPTIONS).fit(delayed_model(96, 1), DATA(6), callbacks=[Greedy(), OffloadMonitor()], **settings)
+    last = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))[-1]
+    assert last["teraio/ooms"] == last["teraio/cache_flushes"] == "1"

@@ -1,0 +1,65 @@
+"""Training on CUDA has stock's bits, and PyTorch's own counters show that the budget held."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+from cuda_support import DATA, OPTIONS, compare_on_gpu, delayed_model
+from launching import with_lightning
+from support import MIB, Side, compare, needs_a_real_device
+
+from teraio_lightning import BudgetError
+
+
+@pytest.mark.parametrize(
+    "tiers", [{"host_memory": 0}, {}, {"host_memory": "100MiB", "checksums": True}], ids=str
+)
+def test_tiers(tiers):
+    assert compare_on_gpu(delayed_model, options=tiers).steps[-1].planned
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_precision_with_accumulation_and_clipping(precision):
+    settings = {"precision": precision, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+    compare_on_gpu(delayed_model, DATA(8), **settings)
+
+
+def test_changing_lengths():
+    fused = partial(torch.optim.AdamW, fused=True)
+    compare_on_gpu(partial(delayed_model, optimizer=fused), DATA(length=[32, 40, 16, 50, 24, 20]), steady=1)
+
+
+def test_weights_that_are_on_the_gpu_before_fit_count_once():
+    def used(make_model):
+        return compare_on_gpu(make_model, DATA(4), steady=1).allocator[-1].allocated
+
+    assert used(lambda: delayed_model().cuda()) > used(delayed_model) - 20 * MIB
+
+
+def test_checkpoints():
+    class Saver(L.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            trainer.save_checkpoint("model.ckpt")
+
+    def scenario(side):
+        side.fit(delayed_model(), DATA(2), callbacks=[Saver()])
+        saved = torch.load("model.ckpt", "cpu")["state_dict"]
+        return saved, side.fit(delayed_model(), DATA(1), ckpt_path="model.ckpt", max_epochs=2)[0]
+
+    compare(scenario, **OPTIONS)
+
+
+def test_a_budget_below_one_operator():
+    with pytest.raises(BudgetError, match="memory_budget"):
+        Side(OPTIONS | {"memory_budget": 48 * MIB}).fit(delayed_model(1536, 1), DATA(2))
+
+
+@needs_a_real_device
+def test_fsdp_on_one_gpu():
+    with_lightning("fsdp", accelerator="cuda", devices=1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_nccl():
+    with_lightning("ddp", "ddp_options", "fsdp", "fsdp_mixed_precision", accelerator="cuda")

@@ -1,0 +1,70 @@
+"""The host tier is pinned as it is used, and stays out of forked workers."""
+
+import os
+import threading
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from support import MIB, STANDIN
+
+from teraio_lightning.devices import open_device
+from teraio_lightning.devices.cuda import CudaDevice
+from teraio_lightning.storage.store import Store
+
+
+def open_store():
+    return closing(Store(open_device(torch.device("cuda")), [], host_memory=8192 * MIB))
+
+
+def round_trip(store, size):
+    sent = torch.arange(size // 4, dtype=torch.int32, device="cuda")
+    back, copy = torch.zeros_like(sent), store.reserve_host(size)
+    for move, storage in ((store.write, sent.untyped_storage()), (store.read, back.untyped_storage())):
+        move(weakref.ref(storage), copy, 0, None)
+        assert store.executor.finished(wait=True).error is None
+    return torch.equal(sent, back)
+
+
+@pytest.mark.skipif(not STANDIN, reason="CUDA does not tell how much is pinned")
+def test_only_what_is_used_is_pinned():
+    before = STANDIN.pinned_bytes()
+    with open_store() as store:
+        assert STANDIN.pinned_bytes() == before
+        assert round_trip(store, 3 * MIB) and round_trip(store, 70 * MIB)  # which spans two slabs
+        assert 73 * MIB <= STANDIN.pinned_bytes() - before <= 400 * MIB
+    assert STANDIN.pinned_bytes() == before
+
+
+def test_pinning_does_not_hold_up_the_trainer(monkeypatch):
+    threads, register = set(), CudaDevice.register
+    monkeypatch.setattr(
+        CudaDevice, "register", lambda *args: (threads.add(threading.current_thread()), register(*args))[1]
+    )
+    with open_store() as store:
+        assert round_trip(store, MIB)
+    assert threads and threading.current_thread() not in threads
+
+
+def test_a_forked_worker_does_not_get_the_pinned_memory():
+    def is_mapped(address):
+        spans = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+        return any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
+
+    with open_store() as store:
+        address = store.host.memory.address + 32 * MIB
+        assert round_trip(store, MIB) and is_mapped(address)
+        if not (child := os.fork()):
+            os._exit(is_mapped(address))
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def test_memory_that_cannot_be_pinned_still_serves(monkeypatch):
+    def refuse(*_):
+        raise OSError(12, "could not pin host memory")
+
+    monkeypatch.setattr(CudaDevice, "register", refuse)
+    with pytest.warns(UserWarning, match="Lower host_memory"), open_store() as store:
+        assert round_trip(store, MIB)
