@@ -44,7 +44,14 @@ def machine(gpu: str = "h100-nvl", ssd: float = 16 * GB, host: int = 0) -> Machi
 def traced(model: str, rows: int, length: int, batches: int, devices: int, precision: str) -> Trace:
     tokens, gpu = torch.zeros(rows, length, dtype=torch.long), GPUS["h100"]
     return trace_module(
-        CausalLM(model), tokens, gpu, budget=gpu.memory, batches=batches, devices=devices, precision=precision
+        CausalLM(model),
+        tokens,
+        gpu,
+        budget=gpu.memory,
+        batches=batches,
+        devices=devices,
+        precision=precision,
+        defer_update=True,
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,14 @@ from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.summary import summarise
 from teraio_lightning.planning.trace import Trace
+from teraio_lightning.runtime.engine import SLICE
 from teraio_lightning.runtime.pilot import Batch
 from teraio_lightning.runtime.session import Session
 from teraio_lightning.torch_private import tree_leaves
 
 _LONGEST_MANUAL_STEP = 1024  # batches; ends the trace of a module that never steps its optimizers
 _SAME_MEMORY = 0.05
+_SIMILAR_BUDGET = 0.25
 
 
 class LifetimeProfiler(TeraIOCallback):
@@ -44,7 +45,7 @@ class LifetimeProfiler(TeraIOCallback):
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
         self._steps = None if profile_steps is None else parse_option("profile_steps", profile_steps)
         self._epochs = None if profile_epochs is None else parse_option("profile_epochs", profile_epochs)
-        self._index = self._global_step = self._first_epoch = 0
+        self._index = self._global_step = self._first_epoch = self._budget = 0
         self._fingerprint = ""
         self._stored: StoredPlan | None = None
         self._measured: Measurement | None = None
@@ -78,7 +79,7 @@ class LifetimeProfiler(TeraIOCallback):
         session.signals.run_postponed()
         with session.engine.between_operators():
             if not self._fingerprint:
-                self._fingerprint = _fingerprint(trainer, session, batch)
+                self._identify_run(trainer, session, batch)
                 self._follow_stored_plan(trainer, session)
             if self._index == 0:
                 session.meter.start()
@@ -153,7 +154,7 @@ class LifetimeProfiler(TeraIOCallback):
             if trainer.state.fn != "fit":  # training will need more, and says how much
                 session.check_budget()
             with session.engine.between_operators():
-                session.pilot.end_evaluation_batch((trainer.state.stage, dataloader_idx))
+                session.pilot.end_evaluation_batch()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
@@ -165,6 +166,17 @@ class LifetimeProfiler(TeraIOCallback):
         if epochs:
             return bool(trainer.current_epoch - self._first_epoch + _ends_epoch(trainer, batch_idx) >= epochs)
         return session.pilot.training.steps + 1 >= (steps or 0)
+
+    def _identify_run(self, trainer: Trainer, session: Session, batch: Any) -> None:
+        """A share of the free memory differs between runs, and the budget decides how updates are sliced."""
+        stored, self._budget = self._stored, session.budget
+        if (
+            stored
+            and abs(stored.budget - session.budget) <= session.budget * _SIMILAR_BUDGET
+            and stored.fingerprint == _fingerprint(trainer, session, batch, stored.budget)
+        ):
+            self._budget, session.engine.slice_size = stored.budget, int(stored.budget * SLICE)
+        self._fingerprint = _fingerprint(trainer, session, batch, self._budget)
 
     def _follow_stored_plan(self, trainer: Trainer, session: Session) -> None:
         stored, self._stored = self._stored, None
@@ -187,7 +199,7 @@ class LifetimeProfiler(TeraIOCallback):
     def _save(self, trainer: Trainer, session: Session, trace: Trace, plan: Plan) -> None:
         if path := _plan_path(trainer, session):
             try:
-                save_plan(path, StoredPlan(self._fingerprint, session.budget, trace, plan, self._measured))
+                save_plan(path, StoredPlan(self._fingerprint, self._budget, trace, plan, self._measured))
             except OSError as error:
                 rank_zero_warn(f"The plan was not saved: {error}. Set plan_file to a writable path.")
 
@@ -203,7 +215,7 @@ def _plan_path(trainer: Trainer, session: Session) -> Path | None:
     )
 
 
-def _fingerprint(trainer: Trainer, session: Session, batch: Any) -> str:
+def _fingerprint(trainer: Trainer, session: Session, batch: Any, budget: int) -> str:
     module = trainer.lightning_module
     facts = (
         [(name, is_lazy(p) or p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()],
@@ -220,7 +232,7 @@ def _fingerprint(trainer: Trainer, session: Session, batch: Any) -> str:
             torch.__version__,
             session.device.describe(),
             session.config.min_tensor_size,
-            session.engine.slice_size,
+            int(budget * SLICE),
             session.config.defer_update,
         ),
     )
@@ -232,10 +244,9 @@ def _suits(plan: Plan, session: Session) -> bool:
         return plan.prediction.demand <= session.room.limit
     machine = session.machine()
     similar_memory = 0 <= machine.memory - plan.machine.memory <= machine.memory * _SAME_MEMORY
-    same_links = (
-        replace(machine, memory=plan.machine.memory, host_link=plan.machine.host_link) == plan.machine
-    )
-    return similar_memory and same_links and (session.config.recompute or not plan.recipes)
+    similar_host = abs(machine.host_memory - plan.machine.host_memory) <= machine.host_memory * _SAME_MEMORY
+    same_drives = (machine.ssd_read, machine.ssd_write) == (plan.machine.ssd_read, plan.machine.ssd_write)
+    return similar_memory and similar_host and same_drives and (session.config.recompute or not plan.recipes)
 
 
 def _announce(session: Session, plan: Plan, headline: str) -> None:

@@ -44,7 +44,7 @@ class TeraIOConfig:
     checksums: bool = False
     plan_file: Path | None = None
     recompute: bool = True
-    defer_update: bool = True
+    defer_update: bool = False
 
     @classmethod
     def from_options(cls, **options: Any) -> TeraIOConfig:

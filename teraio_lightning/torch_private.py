@@ -39,8 +39,9 @@ __all__ = [
 
 Storage = torch.UntypedStorage
 
-# The unguarded originals: guards.py wraps their namesakes on `Tensor` while training.
+# The unguarded originals: guards.py wraps their namesakes while training.
 storage_of: Callable[[torch.Tensor], Storage] = torch._C.TensorBase.untyped_storage
+address_of: Callable[[Storage], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
 
 # `Function.apply` ends in `super().apply`, so this class sees calls through aliases bound earlier too.
 FunctionBase: Any = _SingleLevelFunction
@@ -117,7 +118,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it is a subclass whose own storage is only a size."""
     try:
         if not isinstance(tensor, FakeTensor):
-            storage_of(tensor).data_ptr()
+            address_of(storage_of(tensor))
     except RuntimeError:
         return True
     return False

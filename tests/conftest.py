@@ -20,6 +20,7 @@ from support import ACCELERATOR, MIB, STANDIN  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=24, help="random programs in the property test")
+    parser.addoption("--operators", type=int, default=60, help="of PyTorch's OpInfo database to sample")
 
 
 def pytest_collection_modifyitems(items):
@@ -36,6 +37,7 @@ def pytest_collection_modifyitems(items):
     long = (
         "test_distributed",
         "test_pretrained",
+        "test_opinfo",
         "test_examples",
         "test_install",
         "test_never_fits",

@@ -18,7 +18,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from teraio_lightning import TeraIOStrategy
+from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.devices import open_device
 from teraio_lightning.planning import fluid, planner
+from teraio_lightning.runtime.session import Session
 
 # Training tests make hundreds of plans whose speed does not matter. test_planning.py undoes this.
 FULL_EFFORT = [
@@ -228,6 +231,24 @@ def moved_update():
 
     with patch.multiple(planner, _WORTHWHILE=0.5, _approaches=last_alone):
         yield
+
+
+@contextmanager
+def open_session(**options):
+    """teraio around plain PyTorch code."""
+    config = TeraIOConfig.from_options(**{"offload_dirs": "ssd"} | options)
+    session = Session(config, open_device(torch.device(ACCELERATOR)))
+    session.open()
+    try:
+        yield session
+    finally:
+        session.close()
+
+
+def evict_everything(session):
+    with session.engine.between_operators():
+        session.engine.table.tick += 1
+        session.room._free_up_to(session.budget)
 
 
 def run_python(*arguments, timeout=400, check=True, **variables):

@@ -42,10 +42,10 @@ def test_sharding_and_precision():
     assert sharded.demand < whole.demand / 2 and sharded.step_seconds < whole.step_seconds / 5
 
 
-def test_a_fused_update_can_be_deferred_after_clipping():
+def test_the_update_is_not_deferred_as_it_is_not_by_default_in_training():
     with moved_update():
         result = estimate(CONFIG, memory_budget="8GB", gradient_clip_val=1.0)
-    assert "spread over the next forward pass" in str(result)
+    assert result.fits and "spread over the next forward pass" not in str(result)
 
 
 def test_what_cannot_fit_says_what_would():

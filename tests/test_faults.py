@@ -17,7 +17,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from support import KIB, MIB, ROOT, TIGHT, Model, Side, assert_same_bits, batches, compare
+from support import KIB, MIB, ROOT, TIGHT, Model, Side, assert_same_bits, batches, compare, moved_update
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
@@ -25,6 +25,8 @@ from teraio_lightning import ConfigError, OffloadError
 from teraio_lightning.runtime.session import Session
 from teraio_lightning.storage import executor
 from teraio_lightning.storage.drive import Drive
+
+READ = Drive.read
 
 
 class At(L.Callback):
@@ -105,7 +107,48 @@ def test_short_reads_and_writes_are_continued(monkeypatch):
     "read", [lambda *_: 0, fail(OSError(errno.EIO, "I/O error"))], ids=["truncated", "error"]
 )
 def test_a_failed_read(monkeypatch, read):
-    fit_until_it_fails(OffloadError, "Reading .* failed", lambda: monkeypatch.setattr(os, "preadv", read))
+    with pytest.warns(UserWarning, match="was not saved"):
+        trainer = fit_until_it_fails(
+            OffloadError, "Reading .* failed", lambda: monkeypatch.setattr(os, "preadv", read)
+        )
+    assert_no_checkpoint(trainer)
+
+
+def assert_no_checkpoint(trainer):
+    with pytest.raises(OffloadError, match="was not saved"):
+        trainer.save_checkpoint("later.ckpt")
+    assert not list(Path().glob("*.ckpt"))
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("steps", [4, 6], ids=["at teardown", "in the next step"])
+def test_a_failed_read_during_a_deferred_update(monkeypatch, steps):
+    class Break(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 4:
+                assert Session.current.engine.deferred.queue
+                monkeypatch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error")))
+
+    trainer = Side(TIGHT | {"defer_update": True}).trainer(callbacks=[Break()], gradient_clip_val=0.5)
+    with moved_update(), pytest.raises(OffloadError, match=r"Reading .* failed"):
+        trainer.fit(Model(), batches(steps))
+    assert_no_checkpoint(trainer)
+
+
+def test_resuming_makes_the_model_trusted_again(monkeypatch):
+    def break_the_drive():
+        trainer.save_checkpoint("good/model.ckpt")
+        monkeypatch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error")))
+
+    breaker, model = At(1, break_the_drive), Model()
+    trainer = Side(TIGHT).trainer(callbacks=[breaker])
+    with pytest.raises(OffloadError):
+        trainer.fit(model, batches(3))
+    monkeypatch.setattr(Drive, "read", READ)
+    breaker.step = None
+    trainer.fit(model, batches(3), ckpt_path="good/model.ckpt")
+    trainer.save_checkpoint("later.ckpt")
+    assert torch.load("later.ckpt")["global_step"] > 1
 
 
 @pytest.mark.any_device
@@ -145,6 +188,39 @@ def test_checksums_catch_corruption():
     compare(lambda side: side.fit(Model(), batches(3)), checksums=True)
     with pytest.raises(OffloadError, match="checksum"):
         Side(TIGHT | {"checksums": True}).fit(Model(), callbacks=[At(3, corrupt)])
+
+
+class Corruptible(L.Callback):
+    def on_train_start(self, *_):
+        self.drive = os.open(f"/proc/self/fd/{Session.current.store.files[0].drive.fd}", os.O_RDWR)
+
+    def corrupt(self):
+        os.write(self.drive, b"\x7f" * 16 * MIB)
+        os.close(self.drive)
+
+
+@pytest.mark.any_device
+def test_checksums_catch_corruption_as_training_ends():
+    drive = Corruptible()
+    drive.on_train_end = lambda *_: drive.corrupt()
+    trainer = Side(TIGHT | {"checksums": True}).trainer(callbacks=[drive])
+    with pytest.raises(OffloadError, match="checksum"):
+        trainer.fit(Model(), batches(2))
+    assert_no_checkpoint(trainer)
+
+
+@pytest.mark.any_device
+def test_checksums_catch_corruption_after_training():
+    drive, model = Corruptible(), Model()
+    trainer = Side(TIGHT | {"checksums": True}).trainer(callbacks=[drive])
+    trainer.fit(model, batches(2))
+    model.net.head.weight.data.zero_()  # which is no corruption
+    trainer.save_checkpoint("sound.ckpt")
+    drive.corrupt()
+    for use in (lambda: trainer.save_checkpoint("corrupt.ckpt"), lambda: Side(TIGHT).fit(model)):
+        with pytest.raises(OffloadError, match="checksum"):
+            use()
+    assert not Path("corrupt.ckpt").exists()
 
 
 class FailAtOperator(TorchDispatchMode):

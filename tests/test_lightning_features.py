@@ -84,6 +84,22 @@ def test_evaluation_is_prefetched(entry):
     assert fetches[0] > 0 and fetches[3] == fetches[1]
 
 
+def test_predicting_from_an_iterable_dataset_and_two_loaders():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(batches(3))
+
+    class Predictor(Model):
+        def predict_step(self, tokens, batch_idx, dataloader_idx=0):
+            return self.net(tokens)
+
+    def scenario(side):
+        loaders = [DataLoader(Stream(), None), batches(2)], DataLoader(Stream(), None)
+        return [side.trainer().predict(Predictor(), data) for data in loaders]
+
+    compare(scenario)
+
+
 def test_tuner():
     class Tunable(Model):
         lr, batch_size = 1e-3, 1

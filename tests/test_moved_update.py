@@ -123,7 +123,7 @@ def test_where_it_cannot_run_early(optimizer, settings):
 
 
 def deferred(scenario, **options):
-    watch = early_slices(scenario, **options)[1]
+    watch = early_slices(scenario, **{"defer_update": True} | options)[1]
     return watch.session.engine.deferred.done, watch
 
 
@@ -187,10 +187,10 @@ def test_sparse_state_is_updated_at_once():
     assert deferred(scenario, within=1.1)[0]  # a sparse result's size is known only afterwards
 
 
-def test_deferring_can_be_turned_off():
-    assert not deferred(
-        lambda side: side.fit(Model(), batches(4), gradient_clip_val=0.5), defer_update=False
-    )[0]
+def test_deferring_is_off_unless_asked_for():
+    assert not deferred(lambda side: side.fit(Model(), batches(4), gradient_clip_val=0.5), defer_update=None)[
+        0
+    ]
 
 
 def test_a_plan_may_send_away_what_a_deferred_operator_has_just_made(monkeypatch):
@@ -205,6 +205,9 @@ def test_a_plan_may_send_away_what_a_deferred_operator_has_just_made(monkeypatch
 
     monkeypatch.setattr(Session, "plan_for", with_more_moves)
     watch = compare(
-        lambda side: side.fit(Model(depth=2), gradient_clip_val=0.1), memory_budget=2 * MIB, recompute=False
+        lambda side: side.fit(Model(depth=2), gradient_clip_val=0.1),
+        memory_budget=2 * MIB,
+        recompute=False,
+        defer_update=True,
     )
     assert watch.session.engine.deferred.done

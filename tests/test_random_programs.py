@@ -141,7 +141,7 @@ def check(seed):
     choose = random.Random(-seed)
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
     config = TeraIOConfig.from_options(
-        memory_budget=budget, host_memory=host, offload_dirs="ssd", min_tensor_size=KIB
+        memory_budget=budget, host_memory=host, offload_dirs="ssd", min_tensor_size=KIB, defer_update=True
     )
     session = Session(config, open_device(torch.device(ACCELERATOR)))
 

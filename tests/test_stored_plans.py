@@ -9,6 +9,7 @@ import pytest
 from support import MIB, ROOT, TIGHT, Model, Side, batches, compare
 
 from teraio_lightning import ConfigError
+from teraio_lightning.devices.cpu import CpuDevice
 from teraio_lightning.planning.files import load_plan, save_plan
 from teraio_lightning.reporting.output import write_report
 
@@ -24,6 +25,13 @@ def test_a_stored_plan_skips_profiling():
     assert load_plan(Path("plans/run.json")).measured.ssd_read > MIB
     steps = compare(scenario, plan_file="plans/run.json").steps
     assert all(step.planned for step in steps) and steps[2].unplanned_fetches == 0
+
+
+def test_a_stored_plan_survives_a_change_in_free_memory(monkeypatch):
+    for free, planned in ((2.0, False), (1.9, True), (2.1, True), (4.0, False)):
+        monkeypatch.setattr(CpuDevice, "free_memory", lambda *_, free=free: int(free * MIB))
+        steps = compare(scenario, plan_file="plan.json", memory_budget="60%").steps
+        assert steps[0].planned == planned and steps[-1].unplanned_fetches == 0
 
 
 def test_a_stored_trace_is_planned_again_for_another_drive():

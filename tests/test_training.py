@@ -2,17 +2,33 @@
 
 import logging
 import os
-from functools import partial
+from functools import partial, wraps
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file, save_file
-from support import KIB, MIB, QUIET, TIGHT, Model, Net, Side, assert_same_bits, batches, compare, state_of
+from support import (
+    KIB,
+    MIB,
+    QUIET,
+    TIGHT,
+    Model,
+    Net,
+    Side,
+    assert_same_bits,
+    batches,
+    compare,
+    evict_everything,
+    open_session,
+    state_of,
+)
 from torch import optim
 
 from teraio_lightning import BudgetError, ConfigError, LifetimeProfiler, TeraIOStrategy
+from teraio_lightning.runtime.optimizers import _runs_only_pytorchs_code
 
 
 def test_weights_exceed_the_budget_and_steady_steps_follow_the_plan(caplog):
@@ -117,6 +133,109 @@ def test_step_hooks_fire_once_and_see_whole_groups():
         return side.fit(Model(optimizer=hooked), batches(3)), seen
 
     compare(scenario)
+
+
+class Counting(optim.AdamW):
+    def _init_group(self, group, *lists):
+        group["calls"] = group.get("calls", 0) + 1
+        group["lr"] = 1e-3 / group["calls"]
+        return super()._init_group(group, *lists)
+
+
+class Disguised(optim.AdamW):
+    @wraps(optim.AdamW.step)
+    def step(self, closure):
+        loss = super().step(closure)
+        self.param_groups[0]["lr"] /= 2 * len(self.param_groups)
+        return loss
+
+
+def patched_instance(parameters):
+    optimizer = optim.AdamW(parameters)
+    init_group = optimizer._init_group
+    optimizer._init_group = lambda group, *lists: (
+        group.update(lr=group["lr"] / 2) or init_group(group, *lists)
+    )
+    return optimizer
+
+
+@pytest.mark.parametrize("optimizer", [Counting, Disguised, patched_instance])
+def test_the_users_code_inside_step_has_the_real_groups(optimizer):
+    def scenario(side):
+        trainer = side.trainer()
+        trainer.fit(Model(optimizer=optimizer, depth=2), batches(4))
+        return state_of(trainer), trainer.optimizers[0].state_dict()["param_groups"]
+
+    compare(scenario)
+
+
+def test_a_subclass_that_leaves_the_update_alone_is_still_sliced():
+    class WithDefaults(optim.AdamW):
+        def __init__(self, parameters):
+            super().__init__(parameters, lr=1e-4)
+
+    optimizer = WithDefaults([torch.ones(1, requires_grad=True)])
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    assert _runs_only_pytorchs_code(optimizer)
+
+
+def with_lists_of_two_lengths(tensors):
+    with pytest.raises(RuntimeError, match="same number of tensors"):
+        torch._foreach_add_(tensors, tensors[1:])
+    return tensors
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xs: torch._foreach_pow(0.5, xs),
+        lambda xs: torch._foreach_pow(xs, [float(n) for n in range(len(xs))]),
+        lambda xs: torch._foreach_mul(xs, torch.tensor(3.0)),
+        lambda xs: torch._foreach_addcmul(xs, xs, xs, torch.arange(float(len(xs)))),
+        lambda xs: torch._foreach_lerp(xs, xs[::-1], [0.25] * len(xs)),
+        lambda xs: torch._foreach_norm(xs, 1),
+        with_lists_of_two_lengths,
+    ],
+)
+def test_foreach_operators_beyond_the_budget(call):
+    def work():
+        torch.manual_seed(0)
+        return call([torch.rand(20_000) for _ in range(20)])
+
+    with open_session(memory_budget="4MiB", min_tensor_size=64) as session:
+        ours = work()
+        evict_everything(session)
+    assert_same_bits(ours, work())
+
+
+@pytest.mark.parametrize("holder", ["attribute", "closure", "view", "bytearray", "file"])
+def test_a_buffer_stays_tied_to_the_memory_that_it_was_made_from(holder):
+    def scenario(side):
+        model, path = Model(depth=2), f"{id(side)}.bin"
+        memory = {"bytearray": bytearray, "file": lambda n: np.memmap(path, mode="w+", shape=n)}.get(
+            holder, lambda n: np.zeros(n, np.uint8)
+        )(48 * 256 * 4)
+        model.register_buffer("table", torch.frombuffer(memory, dtype=torch.float32).view(48, 256))
+        model.kept = {"memory": memory[8:] if holder == "view" else memory}
+        if holder == "closure":
+            model.kept = lambda memory=model.kept["memory"]: memory
+        del memory
+
+        def write(*_):
+            (model.kept() if holder == "closure" else model.kept["memory"])[3] += 9
+
+        model.on_train_batch_start = write
+        model.net.head.register_forward_hook(lambda _, __, logits: logits + model.table)
+        return side.fit(model, batches(3))
+
+    compare(scenario)
+
+
+def test_a_host_tier_beyond_the_machine():
+    with pytest.raises(ConfigError, match="host_memory"):
+        Side(TIGHT | {"host_memory": "1000TB"}).fit(Model(depth=1))
+    with pytest.warns(UserWarning, match="free RAM"):
+        Side(TIGHT | {"host_memory": "8TB"}).fit(Model(depth=1), batches(1))
 
 
 def test_the_update_sweeps_the_optimizer_state_once():

@@ -14,7 +14,7 @@ import torch
 
 from teraio_lightning import libc
 from teraio_lightning.devices.base import Device, Fence
-from teraio_lightning.torch_private import Storage
+from teraio_lightning.torch_private import Storage, address_of
 from teraio_lightning.units import MIB
 
 _HEADROOM = 0.1  # of the budget, for freed memory that awaits reuse
@@ -41,10 +41,10 @@ class CpuDevice(Device):
         return _passed
 
     def download(self, storage: Storage, start: int, host_address: int, length: int) -> None:
-        ctypes.memmove(host_address, storage.data_ptr() + start, length)
+        ctypes.memmove(host_address, address_of(storage) + start, length)
 
     def upload(self, storage: Storage, start: int, host_address: int, length: int) -> None:
-        ctypes.memmove(storage.data_ptr() + start, host_address, length)
+        ctypes.memmove(address_of(storage) + start, host_address, length)
 
     def stamp(self) -> float:
         return time.perf_counter()

@@ -31,11 +31,19 @@ _GATHERED_BLOCKS = 2  # under FSDP: the one that runs, and the next
 
 
 def trace_module(
-    module: LightningModule, batch: Any, gpu: Gpu, *, budget: int, batches: int, devices: int, **settings: Any
+    module: LightningModule,
+    batch: Any,
+    gpu: Gpu,
+    *,
+    budget: int,
+    batches: int,
+    devices: int,
+    defer_update: bool = False,
+    **settings: Any,
 ) -> Trace:
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
     engine = FakeEngine(gpu)
-    engine.slice_size = int(budget * SLICE) * devices
+    engine.slice_size, engine.may_defer = int(budget * SLICE) * devices, defer_update
     module, traced = engine.copy_of(module), min(batches, _DISTINCT_BATCHES)
     recording = _Recording(engine, traced)
     with _quiet(), torch.random.fork_rng(devices=[]), engine:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import torch
 
 from teraio_lightning.planning.trace import Kind
 from teraio_lightning.runtime.engine import Engine
-from teraio_lightning.torch_private import Storage, parts_of, storage_of, swap_memory, tensor_count
+from teraio_lightning.runtime.foreign_memory import ForeignMemory
+from teraio_lightning.torch_private import (
+    Storage,
+    address_of,
+    parts_of,
+    storage_of,
+    swap_memory,
+    tensor_count,
+)
 
 Named = tuple[Kind, str, torch.Tensor]
-
-_ALIGNMENT = 64
 
 
 def named_state(module: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer] = ()) -> Iterator[Named]:
@@ -59,13 +63,10 @@ def adopt(engine: Engine, state: Iterable[Named]) -> None:
         table.tick += 1
         room.forget_overhead(of_this_step=True)  # which these tensors were part of
         room.make(0)
-        files = _FileMappings()
+        foreign = ForeignMemory()
         for storage, label, aliased in borrowed:
-            # Memory that others write, or see through a NumPy view, has to stay what it is.
-            shared = (
-                storage.device.type != "cpu"
-                or storage.is_shared()
-                or (aliased and not files.contain(storage))
+            shared = storage.device.type != "cpu" or foreign.is_seen_by_others(
+                storage, has_other_tensors=aliased
             )
             room.make(storage.nbytes())
             room.expect_allocation(storage.nbytes())
@@ -79,9 +80,7 @@ def adopt(engine: Engine, state: Iterable[Named]) -> None:
 
 def _rehouse(engine: Engine, storage: Storage, *, keep_old: bool) -> int:
     """Moves a storage from a mapped file or an array into memory that can be freed, ties and views intact."""
-    skew = storage.data_ptr() % _ALIGNMENT
-    memory = engine.residency.allocate(storage.nbytes(), skew)
-    memory.copy_(storage)
+    memory, skew = engine.residency.copy_of(storage)
     swap_memory(storage, memory)
     if keep_old:  # a NumPy view would dangle
         weakref.finalize(storage, lambda _: None, memory).atexit = False
@@ -94,21 +93,11 @@ def _overlapping(storages: list[Storage]) -> set[int]:
     reach, owner = 0, 0
     for storage in sorted(
         (s for s in storages if s.nbytes() and s.device.type != "meta"),
-        key=lambda storage: storage.data_ptr(),
+        key=address_of,
     ):
-        start = storage.data_ptr()
+        start = address_of(storage)
         if start < reach:
             found |= {owner, id(storage)}
         if start + storage.nbytes() > reach:
             reach, owner = start + storage.nbytes(), id(storage)
     return found
-
-
-class _FileMappings:
-    def __init__(self) -> None:
-        rows = [line.split() for line in Path("/proc/self/maps").read_text(errors="replace").splitlines()]
-        self._starts = [int(row[0].partition("-")[0], 16) for row in rows]
-        self._has_inode = [row[4] != "0" for row in rows]
-
-    def contain(self, storage: Storage) -> bool:
-        return self._has_inode[bisect_right(self._starts, storage.data_ptr()) - 1]

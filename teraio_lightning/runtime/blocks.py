@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from teraio_lightning.planning.trace import Kind
-from teraio_lightning.torch_private import Storage, is_wrapper, is_zeros, parts_of, storage_of
+from teraio_lightning.torch_private import Storage, address_of, is_wrapper, is_zeros, parts_of, storage_of
 
 if TYPE_CHECKING:
     from teraio_lightning.runtime.recompute import Origin
@@ -93,7 +93,7 @@ class Table:
 
     def is_own_memory(self, storage: Storage) -> bool:
         shared = self._on_cpu and storage.is_shared()
-        return storage.resizable() and not shared and storage.data_ptr() != 0
+        return storage.resizable() and not shared and address_of(storage) != 0
 
     def gather(self, values: Iterable[Any], untracked: list[int] | None = None) -> list[Block]:
         """The blocks under some tensors or nested lists of them, in order and with repeats.

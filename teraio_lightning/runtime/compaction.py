@@ -16,7 +16,7 @@ from teraio_lightning.devices.cuda_allocator import ALIGNMENT, LARGEST_SMALL_BLO
 from teraio_lightning.runtime.blocks import LEAVING, RESIDENT, Block
 from teraio_lightning.runtime.layout import Layout, Range
 from teraio_lightning.runtime.residency import Residency
-from teraio_lightning.torch_private import Storage, profiler_label
+from teraio_lightning.torch_private import Storage, address_of, profiler_label
 from teraio_lightning.units import round_up
 
 _TRANSFER_COST = 30.0  # of a byte that is waited for on the link, against one copied within the device
@@ -80,7 +80,7 @@ class Compactor:
         for block in list(self._table.blocks.values()):
             memory = block() if block.state in (RESIDENT, LEAVING) else block.buffer
             if memory is not None and block.size > LARGEST_SMALL_BLOCK:
-                block.address = memory.data_ptr()
+                block.address = address_of(memory)
                 blocks.append(block)
         self._residency.layout = layout = Layout(segments, blocks)
         self._free_elsewhere = self._allocator.stats().large_free - layout.free_bytes
@@ -156,7 +156,7 @@ class Compactor:
             if block.state != LEAVING
         }
         while inside:
-            start = inside[-1].data_ptr()
+            start = address_of(inside[-1])
             residency.layout.add_free(start, start + round_up(inside.pop().nbytes(), ALIGNMENT))
         for block, target in targets.items():
             self._await_transfer(block)
@@ -172,8 +172,8 @@ class Compactor:
         layout = self._residency.layout
         while layout.largest_free >= size:
             memory = self._residency.device.allocate(size)
-            layout.allocated(memory.data_ptr(), size)
-            if not window.overlaps(memory.data_ptr(), size):
+            layout.allocated(address_of(memory), size)
+            if not window.overlaps(address_of(memory), size):
                 return memory
             inside.append(memory)
         return None

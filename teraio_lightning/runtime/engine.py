@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from math import inf
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -46,6 +46,14 @@ def direct_access(*tensors: torch.Tensor, action: Callable[[], Any] = tuple) -> 
 _DIRECT_ACCESS = Operator(direct_access)
 
 
+def _grows_storage(
+    tensor: torch.Tensor, storage: Storage, offset: int, size: list[int], stride: Sequence[int] = ()
+) -> bool:
+    """Takes the arguments of `set_`."""
+    extent = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=False)) if stride else prod(size)
+    return all(size) and (offset + extent) * tensor.itemsize > storage.nbytes()
+
+
 class Engine(OperatorMode):
     def __init__(self, room: Room, launch: Launch | None = None) -> None:
         super().__init__()
@@ -58,6 +66,7 @@ class Engine(OperatorMode):
             launch = CudaLauncher(room, allocator).launch if allocator else partial(launch_on_cpu, room)
         self._launch, self._shortcut = launch, Shortcut(room, launch)
         self.may_defer = True
+        self.operators_run = 0  # the user's, however many each of them became
         self.slice_size = int(room.budget * SLICE)
         self.replay: Replay | None = None
         self.recorders: list[Recorder] = []
@@ -84,6 +93,7 @@ class Engine(OperatorMode):
             return (op.quick if plain else op).kernel(*args, **kwargs)
         with self.lock:
             busy, self.busy = self.busy, True
+            self.operators_run += 1
             try:
                 if op.ordinary and not (
                     self.recorders
@@ -113,6 +123,19 @@ class Engine(OperatorMode):
                 blocks = self.table.gather(tensors)
                 self.deferred.run_for(blocks, self.replay)
                 self._make_resident(blocks, 0)
+
+    def note_unseen_write(self, block: Block) -> None:
+        """Whoever has its address may write to it before the next operator. If it is away, it stays away."""
+        with self.between_operators() as possible:
+            if not possible:
+                return
+            if block.feeds == self.recomputer.epoch:
+                self.recomputer.restore_all()
+            if block.state == DROPPED or block.queued_until > self.deferred.done:
+                self.deferred.run_for([block], self.replay)
+                self._make_resident([block], 0)
+            self.residency.stop_moving(block)
+            block.version += 1
 
     def finish_update(self) -> None:
         with self.between_operators() as possible:
@@ -305,6 +328,9 @@ class Engine(OperatorMode):
             inputs = table.gather(tree_leaves((args, kwargs)), untracked)
             return inputs, inputs, untracked
         inputs = table.gather((*args, *kwargs.values()) if kwargs else args, untracked)
+        if op.name == "aten.set_.source_Storage_storage_offset" and _grows_storage(*args):
+            grown = [block] if (block := table.find(args[1])) else []
+            return inputs + grown, inputs + grown, untracked
         if not op.written:
             return inputs, _NO_BLOCKS, untracked
         places = op.written if "grad_scale" in kwargs else op.written_unless_scaled
@@ -395,7 +421,9 @@ class Engine(OperatorMode):
 
     def _run_in_parts(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.residency.reap()
-        lists = [value for value in args if isinstance(value, (list, tuple)) and len(value) == len(args[0])]
+        lists = [value for value in args if isinstance(value, (list, tuple)) and value]
+        if len(set(map(len, lists))) != 1:  # the operator will say what is wrong
+            return self._run(op, args, kwargs)
         sizes = [sum(block.size for block in self.table.gather(row)) for row in zip(*lists, strict=True)]
         runs = runs_within(sizes, self.slice_size)
         if len(runs) == 1:

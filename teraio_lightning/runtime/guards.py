@@ -14,6 +14,7 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.patching import replaced
 from teraio_lightning.runtime.blocks import DROPPED, Block
 from teraio_lightning.runtime.engine import Engine
+from teraio_lightning.runtime.operators import PLAIN_TENSORS
 from teraio_lightning.torch_private import (
     APPLY_IS_PYTHON,
     STORAGE_REPLACERS,
@@ -33,18 +34,26 @@ from teraio_lightning.torch_private import (
 # A raw pointer is for a kernel that is about to be launched, perhaps after a few allocations.
 _POINTER_LIFETIME = 16  # operators
 
+# Tensor's methods that go to its memory, by what they do there. tests/test_public_api.py looks for more.
+_POINTERS = ("data_ptr", "const_data_ptr")
+_EXPORTS = ("numpy", "__dlpack__")
+_LOOPS = ("apply_", "map_", "map2_")
+# Whatever turns tensors into numbers ends in one of these, `torch.tensor` included, which switches modes off.
+_READS = ("__repr__", "tolist", "item", "__float__", "__int__", "__index__", "__bool__", "__complex__")
+
 
 @contextmanager
 def guarded(engine: Engine) -> Iterator[None]:
     guards = _Guards(engine)
     patches: list[tuple[Any, str, Callable[..., Any]]] = [
-        (torch.Tensor, "data_ptr", guards.pointer),
-        (torch.Tensor, "numpy", guards.export),
-        (torch.Tensor, "__dlpack__", guards.export),
+        *((torch.Tensor, name, guards.pointer) for name in _POINTERS if hasattr(torch.Tensor, name)),
+        *((torch.Tensor, name, guards.export) for name in _EXPORTS),
+        *((torch.Tensor, name, guards.glance) for name in _READS),
+        *((torch.Tensor, name, guards.loop) for name in _LOOPS),
+        (Storage, "data_ptr", guards.storage_pointer),
+        (Storage, "_byteswap", guards.storage_pointer),
         (torch.utils.dlpack, "to_dlpack", guards.export),
         (torch, "to_dlpack", guards.export),
-        (torch.Tensor, "__repr__", guards.glance),
-        (torch.Tensor, "tolist", guards.glance),
         (torch.Tensor, "untyped_storage", guards.storage),
         (torch.cuda.CUDAGraph, "capture_begin", _refuse_cuda_graph),
         (Storage, STORAGE_WRITER, guards.write_storage),
@@ -110,13 +119,22 @@ class _Guards:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._table, self._holds = engine, engine.table, engine.room.holds
-        self._own_ticks = 0
 
     def pointer(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
         if self._block_of(tensor):
-            until = self._operators_run() + _POINTER_LIFETIME
-            self._hold([tensor], lambda: self._operators_run() > until)
+            until = self._engine.operators_run + _POINTER_LIFETIME
+            self._hold([tensor], lambda: self._engine.operators_run > until)
         return original(tensor)
+
+    def storage_pointer(self, original: Callable[..., Any], storage: Storage, *args: Any) -> Any:
+        """Libraries compare these addresses over a whole model to find ties, so this fetches nothing."""
+        if block := self._table.find(storage):
+            self._engine.note_unseen_write(block)
+        return original(storage, *args)
+
+    def loop(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._holding((args, kwargs)):
+            return original(*args, **kwargs)
 
     def export(self, original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """The array is built on a storage of its own over the same bytes, whose death ends the hold."""
@@ -139,7 +157,10 @@ class _Guards:
 
     def glance(self, original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """For calls that only read, and keep nothing."""
-        self._engine.load(_tensors_in(tensor))
+        block = self._block_of(tensor)
+        composed = block is None and (type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided)
+        if composed or (block and (block.state or block.queued_until > self._engine.deferred.done)):
+            self._engine.load(_tensors_in(tensor))
         return original(tensor, *args, **kwargs)
 
     def storage(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
@@ -197,22 +218,20 @@ class _Guards:
         if kind.__module__.startswith("torch.") or engine.busy or engine.passive:
             yield
             return
+        with self._holding(received()), engine.holding_results():
+            yield
+
+    @contextmanager
+    def _holding(self, tree: Any) -> Iterator[None]:
         running = [True]
-        self._hold(_tensors_in(received()), lambda: not running)
+        self._hold(_tensors_in(tree), lambda: not running)
         try:
-            with engine.holding_results():
-                yield
+            yield
         finally:
             running.clear()
 
     def _hold(self, tensors: list[torch.Tensor], is_over: Callable[[], bool]) -> None:
-        ticks = self._table.tick
         self._engine.expose(tensors, lambda blocks: self._holds.add(blocks, is_over))
-        self._own_ticks += self._table.tick - ticks
-
-    def _operators_run(self) -> int:
-        # Taking more pointers does not age the first: they may all be for the same kernel.
-        return self._table.tick - self._own_ticks
 
     def _block_of(self, tensor: torch.Tensor) -> Block | None:
         try:

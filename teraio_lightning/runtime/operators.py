@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from teraio_lightning.dispatch_state import has_kernel, with_dispatch_state
 from teraio_lightning.torch_private import BINDINGS, kernel_of, schema_of
 
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -110,15 +111,23 @@ class Operator:
                 for argument in schema.arguments
             )
         )
+        full_name = func.name() if schema else ""
+        composite = bool(schema) and has_kernel(full_name, "CompositeImplicitAutograd")
         self.replayable = (
             builtin
             and not self.written
-            and (base in _REPLAYABLE or (torch.Tag.pointwise in tags and not self.random))
+            and (base in _REPLAYABLE or (torch.Tag.pointwise in tags and not self.random and not composite))
         )
         self.quick = self  # the same operator, through its binding if it has one
         if self.name in BINDINGS:
             self.quick = copy.copy(self)
             self.quick.kernel = BINDINGS[self.name]
+        calls_no_other = torch.Tag.pointwise in tags and has_kernel(full_name, "CPU")
+        if schema and not (self.is_view or self.uninitialized or calls_no_other):
+            # What may run later, again or deferred, calls nothing that is autocast.
+            later = self.replayable or self.changes_elements or base == "_foreach_sqrt"
+            for form in {self, self.quick}:
+                form.kernel = with_dispatch_state(form.kernel, full_name, autocast=not later)
 
 
 # By id, which is far cheaper than an operator's own hash. Each entry keeps its operator alive.

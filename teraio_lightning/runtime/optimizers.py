@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -16,13 +17,11 @@ from teraio_lightning.runtime.splitting import runs_within
 from teraio_lightning.torch_private import parts_of, run_hook_first, takes_step_hooks
 
 # Their update of one parameter depends on no other. Others may couple parameters, as LBFGS does.
-_PER_PARAMETER = frozenset(
-    inspect.unwrap(kind.step)
-    for kind in (
-        *(optim.ASGD, optim.SGD, optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adam, optim.AdamW),
-        *(optim.Adamax, optim.Muon, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SparseAdam),
-    )
+_PER_PARAMETER = (
+    *(optim.ASGD, optim.SGD, optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adam, optim.AdamW),
+    *(optim.Adamax, optim.Muon, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SparseAdam),
 )
+_LIBRARIES = ("torch", "typing_extensions", "warnings", "_py_warnings")  # the others supply `deprecated`
 _TENSORS_A_PARAMETER = 5  # itself, its gradient, two moments and a temporary
 
 
@@ -32,7 +31,7 @@ def sliced_update(
 ) -> Iterator[None]:
     """While `step` updates, and for nobody else's hook or closure, `param_groups` lists small slices."""
     whole: list[list[dict[str, Any]]] = []
-    early = EarlyUpdate(engine, optimizer)
+    early, sliceable = EarlyUpdate(engine, optimizer), _runs_only_pytorchs_code(optimizer)
 
     def slices() -> list[dict[str, Any]]:
         return [part for group in optimizer.param_groups for part in _slices(group, engine.slice_size)]
@@ -41,7 +40,7 @@ def sliced_update(
         engine.updating = True
         if engine.recorders:
             label_state()  # names the gradients, which the step's end may no longer see
-        if not whole and inspect.unwrap(type(optimizer).step) in _PER_PARAMETER:
+        if not whole and sliceable:
             remaining = early.finish(slices())
             engine.deferred.permitted = engine.may_defer
             whole.append(optimizer.param_groups)
@@ -62,7 +61,7 @@ def sliced_update(
 
         def then_begin() -> Any:
             end()
-            with early.during_backward(slices) if may_start_early else nullcontext():
+            with early.during_backward(slices) if may_start_early and sliceable else nullcontext():
                 loss = closure()
             begin()
             return loss
@@ -82,6 +81,26 @@ def sliced_update(
             yield
         finally:
             end()
+
+
+def _runs_only_pytorchs_code(optimizer: optim.Optimizer) -> bool:
+    """Anyone else's code inside `step` would see the slices, and be called once for each."""
+    base = next((kind for kind in type(optimizer).__mro__ if kind in _PER_PARAMETER), None)
+    if base is None or any(type(group) is not dict for group in optimizer.param_groups):
+        return False
+    private = (name for name in dir(base) if name.startswith("_") and not name.startswith("__"))
+    names = (*private, "param_groups", "state", "__getattribute__", "__setattr__")
+    members = [type(optimizer).step, *(inspect.getattr_static(optimizer, name, None) for name in names)]
+    return all(map(_is_pytorchs, members))
+
+
+def _is_pytorchs(member: Any) -> bool:
+    """True also of plain data. Wrappers copy a function's `__module__`, but not its globals."""
+    member = getattr(member, "__func__", member)
+    if not inspect.isfunction(member):
+        return not isinstance(member, (property, partial, partialmethod))
+    ours = member.__globals__["__name__"].partition(".")[0] in _LIBRARIES
+    return ours and _is_pytorchs(getattr(member, "__wrapped__", None))
 
 
 def _slices(group: dict[str, Any], slice_size: int) -> Iterator[dict[str, Any]]:

@@ -5,9 +5,8 @@ What does not fit becomes a private mapping of the offload file, like a checkpoi
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.runtime.blocks import ARRIVING, AWAY, DROPPED, RESIDENT, Block
 from teraio_lightning.runtime.engine import Engine
+from teraio_lightning.storage import integrity
 from teraio_lightning.torch_private import (
     OperatorMode,
     Storage,
@@ -27,7 +27,10 @@ from teraio_lightning.torch_private import (
 
 
 def park(engine: Engine, move_to_cpu: Callable[[bool], None]) -> None:
-    """`move_to_cpu` is Lightning's teardown, and is told whether the tensors fit on the device."""
+    """`move_to_cpu` is Lightning's teardown, and is told whether the tensors fit on the device.
+
+    A tensor that cannot be read back does not stop this. `room.loss` tells of it afterwards.
+    """
     table, room, residency = engine.table, engine.room, engine.residency
     room.foresight = engine.replay = None
     engine.recorders = []
@@ -35,20 +38,24 @@ def park(engine: Engine, move_to_cpu: Callable[[bool], None]) -> None:
     with engine.between_operators():
         residency.spares.wanted = False
         residency.spares.shrink_to(0)
-        with suppress(OffloadError):  # reported below, for the tensor that cannot be read
+        with suppress(OffloadError):  # `room.loss` has it
             engine.deferred.run_all(None)
-        engine.recomputer.restore_all()
+            engine.recomputer.restore_all()
         room.holds.release_finished()
         residency.reap()
         fits = table.live <= room.limit or not residency.offloading
         mapped = {} if fits else _map_everything(engine)
+        try:
+            integrity.verify(mapped.values())
+        except OffloadError as error:
+            room.loss = room.loss or error
         if table.device.type == "cpu":
             for block in list(mapped):
                 if (storage := block()) is not None:
                     swap_memory(storage, mapped.pop(block))
                     block.state, block.movable = RESIDENT, False
     if mapped:
-        with _CopiesAreMappings(engine, mapped):
+        with _CopiesAreMappings(engine, mapped), suppress(OffloadError):
             move_to_cpu(fits)
     engine.device.stop()
     room.lift_budget()
@@ -56,7 +63,8 @@ def park(engine: Engine, move_to_cpu: Callable[[bool], None]) -> None:
         for block in list(table.blocks.values()):
             _load(engine, block)
     if not mapped:
-        move_to_cpu(fits)
+        with suppress(RuntimeError) if room.loss else nullcontext():  # from the tensors that were lost
+            move_to_cpu(fits)
 
 
 def isolate_from_parent(engine: Engine) -> None:
@@ -85,8 +93,7 @@ def _map_everything(engine: Engine) -> dict[Block, Storage]:
     mapped = {}
     for block in blocks:
         if block.state == AWAY and block.saved and block() is not None:
-            mapped[block] = store.map(block.saved, shared=False)
-            store.keep_for_good(block.saved)
+            mapped[block] = store.map_for_good(block.saved)
     return mapped
 
 
@@ -99,13 +106,8 @@ def _load(engine: Engine, block: Block) -> None:
             engine.room.prepare([block], 0)
         elif block.origin:
             engine.recomputer.restore(block)
-        return
-    # Raising here would hide the error that ended training. On the CPU the tensor stays a mapping.
-    if storage.device.type == "cuda":
+    if block.state != RESIDENT and storage.device.type == "cuda":  # on the CPU it stays a mapping
         forbid_access(storage)
-    warnings.warn(
-        "A tensor could not be read back from the offload drive. Resume from a checkpoint.", stacklevel=2
-    )
 
 
 class _CopiesAreMappings(OperatorMode):

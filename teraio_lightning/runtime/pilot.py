@@ -166,6 +166,7 @@ class Pilot:
         # A long step takes long to profile, so meanwhile its batches follow the plan of one of them.
         self._micro_batch: Routine | None = Routine(self, wait_until_steady=False, recompute=recompute)
         self._evaluations: dict[object, Routine] = {}
+        self._evaluating: Routine | None = None
         self._unplanned = 0
 
     def start_training_batch(self, batch: Batch) -> None:
@@ -202,14 +203,16 @@ class Pilot:
         if kind not in self._evaluations:
             self._evaluations[kind] = Routine(self, wait_until_steady=False, recompute=False)
         self.engine.deferred.run_all(self.engine.replay)
-        routine = self._evaluations[kind]
+        routine = self._evaluating = self._evaluations[kind]
         routine.start_step()
         self._start([routine.recorder], routine.replay, Batch(0, True, 1))
 
-    def end_evaluation_batch(self, kind: object) -> None:
-        self._end(self._evaluations[kind])
-        self.engine.recorders = []
-        self._evaluations[kind].end_step()
+    def end_evaluation_batch(self) -> None:
+        routine, self._evaluating = self._evaluating, None
+        if routine:
+            self._end(routine)
+            self.engine.recorders = []
+            routine.end_step()
 
     def _start(self, recorders: list[Recorder | None], replay: Replay | None, batch: Batch) -> None:
         engine, counters = self.engine, self.engine.room.counters

@@ -1,7 +1,8 @@
 """Drops activations and makes them again by running their operators once more.
 
 Only operators are replayed, never Python, and only while their inputs are unchanged: before anything
-that a recipe relies on is written, every dropped tensor is brought back.
+that a recipe relies on is written, every dropped tensor is brought back. Writes are followed only for
+storages that can be offloaded, so a recipe keeps its own copy of any other.
 """
 
 from __future__ import annotations
@@ -17,6 +18,9 @@ from teraio_lightning.runtime.blocks import DROPPED, Block
 from teraio_lightning.runtime.operators import Operator, describe
 from teraio_lightning.runtime.room import Room
 from teraio_lightning.torch_private import Storage, raw_kernels, storage_of, tree_leaves
+from teraio_lightning.units import MIB
+
+_LARGEST_COPIED_SOURCE = MIB
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], None]]  # reads it, writes it
 
@@ -89,7 +93,8 @@ class Recomputer:
     def attach(self, call: Call, result: Any, outputs: list[Block]) -> None:
         for index, leaf in enumerate(tree_leaves(result)):
             for block in self._table.gather([leaf]):
-                if block in outputs:
+                # Composite operators such as `tensor_split` read indices and lengths without an operator.
+                if block in outputs and leaf.dtype != torch.int64:
                     block.origin, block.feeds = Origin(call, index), self.epoch
 
     def allocate_on_first_use(self, op: Operator, args: Any, kwargs: Any) -> torch.Tensor:
@@ -146,9 +151,15 @@ class Recomputer:
         block = self._table.blocks.get(id(storage))
         if block is None or block.holds:  # it could change unseen
             raise _Uncapturable
-        block.feeds = self.epoch
-        origin = block.origin
-        source = origin if origin and origin.call.epoch == self.epoch and block.slot not in kept else storage
+        source: Storage | Origin
+        if (origin := block.origin) and origin.call.epoch == self.epoch and block.slot not in kept:
+            source, block.feeds = origin, self.epoch
+        elif block.movable:
+            source, block.feeds = storage, self.epoch
+        elif block.size <= _LARGEST_COPIED_SOURCE:  # an array, a pointer or another thread may write to it
+            source, _ = self._residency.copy_of(storage)
+        else:
+            raise _Uncapturable
         return _View(source, value.dtype, int(value.storage_offset()), value.shape, value.stride())
 
     def _evaluate(self, origin: Origin, made: dict[int, list[Any]]) -> Storage:

@@ -17,8 +17,10 @@ from teraio_lightning.runtime.layout import Layout
 from teraio_lightning.runtime.spares import Spares
 from teraio_lightning.storage.executor import Transfer
 from teraio_lightning.storage.store import Store
-from teraio_lightning.torch_private import Storage, swap_memory, tensor_count
+from teraio_lightning.torch_private import Storage, address_of, swap_memory, tensor_count
 from teraio_lightning.units import format_size
+
+_ALIGNMENT = 64
 
 
 class Residency:
@@ -70,6 +72,15 @@ class Residency:
         elif unfinished:
             self.changed(block)
 
+    def stop_moving(self, block: Block) -> None:
+        """Leaves a block either resident, with no copy, or away."""
+        if block.state == LEAVING:
+            self.keep(block)
+        elif block.state == ARRIVING:
+            self.cancel_fetch(block)
+        if block.state == RESIDENT:
+            self.changed(block)
+
     def free_one(self) -> bool:
         """Frees the leaving block with a complete copy that is needed last. False if there is none."""
         while self._spare:
@@ -113,6 +124,13 @@ class Residency:
         memory = self.device.allocate(size + skew)
         return memory[skew:] if skew else memory
 
+    def copy_of(self, storage: Storage) -> tuple[Storage, int]:
+        """A copy with the same skew, and that skew."""
+        skew = address_of(storage) % _ALIGNMENT
+        memory = self.allocate(storage.nbytes(), skew)
+        memory.copy_(storage)
+        return memory, skew
+
     def cancel_fetch(self, block: Block) -> None:
         self._cancel(block)
         self._note_freed(block)
@@ -125,14 +143,14 @@ class Residency:
             with self.device.as_if_earlier_on(self.device.current_stream()):
                 memory.copy_(storage)
             self._note_freed(block)
-            block.address = memory.data_ptr()
+            block.address = address_of(memory)
             self.layout.assign(block, in_pool=True)
             swap_memory(storage, memory)
 
     def note_memory(self, block: Block, memory: Storage | None) -> None:
         """Called with what has just been allocated for a block."""
         if self.device.allocator and memory is not None:
-            block.address = memory.data_ptr()
+            block.address = address_of(memory)
             self.layout.assign(block)
 
     def _note_freed(self, block: Block) -> None:
@@ -160,6 +178,7 @@ class Residency:
 
     def track_hollow(self, size: int) -> Storage:
         """A storage that `hand_over` will give memory."""
+        self._start_offloading()
         storage = self.device.placeholder(size)
         block = self.table.track(storage)
         block.state, block.movable = DROPPED, size >= self.table.min_size
@@ -245,10 +264,7 @@ class Residency:
             self.on_offloading()
 
     def _forget(self, block: Block) -> None:
-        if block.state == LEAVING:
-            self.keep(block)
-        elif block.state == ARRIVING:
-            self.cancel_fetch(block)
+        self.stop_moving(block)
         if block.state == RESIDENT:
             self.table.resident -= block.size
         block.state = RESIDENT

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from teraio_lightning.errors import BudgetError
+from teraio_lightning.errors import BudgetError, OffloadError
 from teraio_lightning.planning.measurement import STALL
 from teraio_lightning.runtime.blocks import ARRIVING, AWAY, LEAVING, RESIDENT, Block
 from teraio_lightning.runtime.compaction import Compactor
@@ -64,6 +64,7 @@ class Room:
         self._limit_with_spares = budget
         self.needed = 0  # the most that could not be helped, where that exceeded the budget
         self._until_check = 0  # bytes that may be allocated before the device is consulted again
+        self.loss: OffloadError | None = None  # the first read that failed for good
         self.workspace = 0  # of the last operator
         self._overhead = self._step_overhead = (
             0  # the most seen since the last step began, and since this one
@@ -104,6 +105,7 @@ class Room:
                     self.wait(growth)
                 elif retried:
                     assert residency.read_failure is not None
+                    self.loss = self.loss or residency.read_failure
                     raise residency.read_failure
                 else:
                     self._demand(block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ import torch
 from teraio_lightning.config import Share, TeraIOConfig, resolve
 from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import free_host_memory
+from teraio_lightning.dispatch_state import watching_autocast
 from teraio_lightning.errors import BudgetError, ConfigError
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine, Plan
@@ -66,15 +68,22 @@ class Session:
         self.budget = resolve(config.memory_budget, device.free_memory(rank.local_count) + held)
         default_host = 0 if device.reads_host else _DEFAULT_HOST_SHARE
         host_memory = default_host if config.host_memory is None else config.host_memory
+        free_host = free_host_memory() // rank.local_count
         self.store = Store(
             device,
             config.directories(rank.local),
-            host_memory=resolve(host_memory, free_host_memory() // rank.local_count),
+            host_memory=resolve(host_memory, free_host),
             bandwidth=config.ssd_bandwidth,
             backend=config.backend,
             checksums=config.checksums,
             on_calibration=lambda directory: self.show_progress(f"measuring the drive under {directory}"),
         )
+        if self.store.host.capacity > free_host:
+            warnings.warn(
+                f"host_memory is {format_size(self.store.host.capacity)}, but this rank has only "
+                f"{format_size(free_host)} of free RAM. If the tier fills, the kernel ends the job.",
+                stacklevel=2,
+            )
         device.start(self.budget)
         table = Table(device.torch_device, config.min_tensor_size)
         self.room = Room(Residency(table, self.store), self.budget)
@@ -94,6 +103,7 @@ class Session:
     def open(self) -> None:
         self.room.check_device()
         self._interception.enter_context(visible_compiled_regions())
+        self._interception.enter_context(watching_autocast())
         self._interception.enter_context(guarded(self.engine))
         if self.device.caches_memory:
             self._interception.enter_context(visible_tensor_construction())

@@ -22,7 +22,7 @@ def runs_within(sizes: Sequence[int], limit: int) -> list[slice]:
 def split_call(
     op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], runs: list[slice]
 ) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-    count = len(args[0])
+    count = runs[-1].stop
     # These overloads pack one scalar for each tensor into their last argument.
     packed = op.name.startswith(("aten._foreach_addcdiv", "aten._foreach_addcmul")) and op.name.endswith(
         "Tensor"

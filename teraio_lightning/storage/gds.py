@@ -29,7 +29,7 @@ from teraio_lightning.patching import environment_default
 from teraio_lightning.storage.drive import Drive
 from teraio_lightning.storage.executor import Chunk
 from teraio_lightning.storage.extents import PAGE
-from teraio_lightning.torch_private import Storage, unobserved
+from teraio_lightning.torch_private import Storage, address_of, unobserved
 from teraio_lightning.units import MIB, round_up
 
 _BUFFERS, _BUFFER_SIZE = 8, 4 * MIB  # one for each I/O thread
@@ -56,6 +56,8 @@ class _DeviceBytes:
 class GdsFile:
     """Owns a file's cuFile handle and the registered buffers that its bytes pass through."""
 
+    checksums: dict[int, int] | None = None
+
     def __init__(self, directory: Path, device: CudaDevice) -> None:
         self._device = device
         self._idle: queue.SimpleQueue[Storage] = queue.SimpleQueue()
@@ -79,14 +81,14 @@ class GdsFile:
         # kvikio would register the allocator's whole segment.
         cufile = importlib.import_module("cuda.bindings.cufile")
         memory = self._device.allocate_for_io(_BUFFERS * _BUFFER_SIZE + _GPU_PAGE)
-        first = -memory.data_ptr() % _GPU_PAGE
+        first = -address_of(memory) % _GPU_PAGE
         for start in range(first, first + _BUFFERS * _BUFFER_SIZE, _BUFFER_SIZE):
             buffer = memory[start : start + _BUFFER_SIZE]
             try:
-                cufile.buf_register(buffer.data_ptr(), _BUFFER_SIZE, 0)
+                cufile.buf_register(address_of(buffer), _BUFFER_SIZE, 0)
             except cufile.cuFileError as error:
                 raise Unavailable(f"cuFile cannot register GPU memory ({error})") from None
-            self._opened.callback(lambda kept: cufile.buf_deregister(kept.data_ptr()), buffer)
+            self._opened.callback(lambda kept: cufile.buf_deregister(address_of(kept)), buffer)
             self._idle.put(buffer)
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
@@ -114,7 +116,7 @@ class GdsFile:
             self._idle.put(buffer)
 
     def _move(self, call: Callable[..., Any], buffer: Storage, part: Chunk) -> None:
-        memory, stream = _DeviceBytes(buffer.data_ptr(), _BUFFER_SIZE), self._device.io_stream_handle()
+        memory, stream = _DeviceBytes(address_of(buffer), _BUFFER_SIZE), self._device.io_stream_handle()
         done, length = 0, round_up(part.length, PAGE)
         while done < length:  # cuFile reports a short count without an error
             future = call(memory, stream, length - done, file_offset=part.offset + done, dev_offset=done)

@@ -22,21 +22,21 @@ class StagedFile:
     def __init__(self, directory: Path, device: Device, checksums: bool) -> None:
         self.drive = Drive(directory)
         self._device = device
-        self._checksums: dict[int, int] | None = {} if checksums else None
+        self.checksums: dict[int, int] | None = {} if checksums else None
         self._thread = threading.local()
         self._unregister: list[Callable[[], None]] = []
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
         address, view = self._buffer()
         self._device.download(storage, chunk.start, address, chunk.length)
-        if self._checksums is not None:
-            self._checksums[chunk.offset] = zlib.crc32(view[: chunk.length])
+        if self.checksums is not None:
+            self.checksums[chunk.offset] = zlib.crc32(view[: chunk.length])
         self.drive.write(view[: round_up(chunk.length, PAGE)], chunk.offset)
 
     def read(self, storage: Storage, chunk: Chunk) -> None:
         address, view = self._buffer()
         self.drive.read(view[: round_up(chunk.length, PAGE)], chunk.offset)
-        if self._checksums is not None and self._checksums[chunk.offset] != zlib.crc32(view[: chunk.length]):
+        if self.checksums is not None and self.checksums[chunk.offset] != zlib.crc32(view[: chunk.length]):
             raise OSError("the data read back does not match its checksum")
         self._device.upload(storage, chunk.start, address, chunk.length)
 

@@ -12,7 +12,7 @@ from teraio_lightning.config import Backend
 from teraio_lightning.devices import Device
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
-from teraio_lightning.storage import gds
+from teraio_lightning.storage import gds, integrity
 from teraio_lightning.storage.calibration import Speed, calibrate
 from teraio_lightning.storage.drive import Drive
 from teraio_lightning.storage.executor import Chunk, Executor, Lane, Throttle, Transfer
@@ -28,6 +28,7 @@ _LONGEST_THROTTLED_CHUNK = 0.02  # seconds
 
 class OffloadFile(Protocol):
     drive: Drive
+    checksums: dict[int, int] | None  # of each chunk, by its offset
 
     def write(self, storage: Storage, chunk: Chunk) -> None: ...
     def read(self, storage: Storage, chunk: Chunk) -> None: ...
@@ -146,9 +147,19 @@ class Store:
             medium = self.host if piece.medium == HOST else self.files[piece.medium].drive
             medium.extents.give_back(piece.offset, piece.length)
 
-    def keep_for_good(self, copy: Copy) -> None:
-        """For a copy whose mapping outlives the store."""
+    def map_for_good(self, copy: Copy) -> Storage:
+        """A private mapping of a copy on the SSD. Its space, and its checksums, outlive the store."""
         self._permanent.add(copy)
+        mapping = self._map_files(copy, shared=False)
+        checksums = [
+            (chunk.start, chunk.length, known[chunk.offset])
+            for piece in copy
+            if (known := self.files[piece.medium].checksums) is not None
+            for chunk in self._chunks(piece)
+        ]
+        if checksums:
+            integrity.expect(mapping, self._map_files(copy, shared=False), checksums)
+        return mapping.storage()
 
     def write(
         self, storage: Callable[[], Storage | None], copy: Copy, priority: float, owner: Any
@@ -168,28 +179,32 @@ class Store:
         priority: float,
         owner: Any,
     ) -> Transfer:
-        parts = []
-        for medium, start, offset, length in copy:
-            step = self.device.chunk_size if medium == HOST else self._chunk_size
-            chunks = [Chunk(start + at, offset + at, min(step, length - at)) for at in range(0, length, step)]
-            parts.append((lanes[medium], chunks))
+        parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy]
         with profiler_label(f"teraio: start {parts[0][0].name}"):
             transfer = Transfer(storage, self.device.fence(), parts, owner)
             self.executor.submit(transfer, priority)
         return transfer
 
+    def _chunks(self, piece: Piece) -> list[Chunk]:
+        medium, start, offset, length = piece
+        step = self.device.chunk_size if medium == HOST else self._chunk_size
+        return [Chunk(start + at, offset + at, min(step, length - at)) for at in range(0, length, step)]
+
     def map(self, copy: Copy, *, shared: bool) -> Storage:
-        """The copy as a CPU storage that takes no RAM of its own. It outlives the store.
+        """The copy as a CPU storage that takes no RAM of its own.
 
         Writes to a `shared` one reach the copy. A copy in host RAM is always shared.
         """
         if copy[0].medium == HOST:
             arena: Storage = self.host.memory.storage()[copy[0].offset : copy[0].offset + copy[0].length]
             return arena
+        return self._map_files(copy, shared=shared).storage()
+
+    def _map_files(self, copy: Copy, *, shared: bool) -> Mapping:
         mapping = Mapping(sum(piece.length for piece in copy))
         for medium, start, offset, length in copy:
             mapping.show_file(start, length, self.files[medium].drive.fd, offset, shared=shared)
-        return mapping.storage()
+        return mapping
 
     def describe(self) -> str:
         return ", ".join(str(file.drive.directory) for file in self.files)

@@ -52,7 +52,7 @@ class TeraIOStrategy(Offloading, DDPStrategy):
         checksums: Verify everything that is read back from the SSD. Default: false.
         plan_file: A JSON file that the plan is saved to, and reused from to skip profiling.
         recompute: Whether the plan may drop activations and compute them again. Default: true.
-        defer_update: Whether it may move the optimizer's update into the next forward pass. Default: true.
+        defer_update: Whether it may move the optimizer's update into the next forward pass. Default: false.
         **kwargs: Options of Lightning's `DDPStrategy` and PyTorch's `DistributedDataParallel`.
     """
 
@@ -140,7 +140,11 @@ class TeraIOStrategy(Offloading, DDPStrategy):
 
     @override
     def _setup_model(self, model: torch.nn.Module) -> Any:
-        return model if self._alone else super()._setup_model(model)
+        if self._alone:
+            return model
+        # Lightning does this on a side stream, for CUDA graphs. Gradients would then be accumulated there,
+        # and the buckets allocated in a pool that is not compacted.
+        return DistributedDataParallel(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
 
     @override
     def _setup_model_and_more(self, trainer: Trainer) -> None:

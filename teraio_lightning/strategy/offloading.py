@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -13,25 +14,28 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from teraio_lightning.callbacks.profiler import LifetimeProfiler
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.devices import open_device
-from teraio_lightning.errors import ConfigError
+from teraio_lightning.errors import ConfigError, OffloadError
 from teraio_lightning.patching import environment_default
 from teraio_lightning.runtime.adoption import adopt, named_state
 from teraio_lightning.runtime.session import Rank, Session
+from teraio_lightning.storage import integrity
 from teraio_lightning.strategy.checkpoints import StreamingCheckpointIO
-from teraio_lightning.torch_private import parts_of
+from teraio_lightning.torch_private import Storage, is_wrapper, parts_of, storage_of, tree_leaves
 
 
 class Offloading(ParallelStrategy):
     config: TeraIOConfig
     # Open from the model's construction to teardown. None also while working inside another trainer's.
     session: Session | None = None
+    # Why the model in memory is not to be trusted, since an earlier session: it may be half updated.
+    _loss: OffloadError | None = None
 
     @property
     @override
@@ -51,6 +55,8 @@ class Offloading(ParallelStrategy):
 
     @override
     def connect(self, model: LightningModule) -> None:
+        if model is not self.lightning_module:
+            self._loss = None
         super().connect(model)
         callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, LifetimeProfiler) for callback in callbacks):
@@ -86,6 +92,7 @@ class Offloading(ParallelStrategy):
         self._open_session()
         session = Session.current
         assert session is not None and self.lightning_module is not None
+        integrity.verify(_storages_in(list(self.lightning_module.parameters())))
         if self.session:
             self.session.check_space(_state_bytes(self.lightning_module, training=trainer.state.fn == "fit"))
         self._adopt()
@@ -102,6 +109,7 @@ class Offloading(ParallelStrategy):
         self._open_session()
         self._adopt()
         checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        self._loss = None
         self._adopt()
         return checkpoint
 
@@ -114,8 +122,15 @@ class Offloading(ParallelStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
+        if loss := self._loss or (self.session and self.session.room.loss):
+            message = f"{filepath} was not saved, since the model may be damaged or half updated. {loss}"
+            if not isinstance(sys.exception(), OffloadError):
+                raise OffloadError(message)
+            rank_zero_warn(message)  # a second error would keep Lightning from tearing down
+            return
         if self.session and self.config.checksums:
             self.session.verify_copies()
+        integrity.verify(_storages_in(checkpoint))
         self._write_checkpoint(checkpoint, filepath, storage_options)
 
     def _write_checkpoint(
@@ -170,6 +185,11 @@ class Offloading(ParallelStrategy):
         session, self.session = self.session, None
         if session:
             session.close(release_device)
+            self._loss = self._loss or session.room.loss
+            if (
+                session.room.loss and sys.exception() is None
+            ):  # or it would hide the error that ended training
+                raise session.room.loss
         else:
             release_device(True)
 
@@ -179,6 +199,12 @@ class Offloading(ParallelStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"session": None}
+
+
+def _storages_in(tree: Any) -> Iterator[Storage]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
+            yield from (storage_of(part) for part in parts_of(leaf) if not is_wrapper(part))
 
 
 def _state_bytes(module: torch.nn.Module, *, training: bool) -> int:

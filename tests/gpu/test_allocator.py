@@ -11,15 +11,12 @@ import pytest
 import torch
 from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
 from lightning.pytorch.loggers import CSVLogger
-from support import MIB, Side
+from support import MIB, Side, open_session
 
 from teraio_lightning import BudgetError, OffloadMonitor
-from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.devices import open_device
 from teraio_lightning.runtime.compaction import Compactor
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.operators import describe
-from teraio_lightning.runtime.session import Session
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
 
 CUDA = torch.device("cuda")
@@ -27,14 +24,9 @@ CUDA = torch.device("cuda")
 
 @contextmanager
 def session(**options):
-    config = TeraIOConfig.from_options(**OPTIONS | {"offload_dirs": "ssd"} | options)
-    opened = Session(config, open_device(CUDA))
-    opened.open()
-    Allocator.reset()
-    try:
+    with open_session(**OPTIONS | options) as opened:
+        Allocator.reset()
         yield opened
-    finally:
-        opened.close()
 
 
 def refusals():

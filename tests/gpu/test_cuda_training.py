@@ -1,5 +1,6 @@
 """Training on CUDA has stock's bits, and PyTorch's own counters show that the budget held."""
 
+import gc
 from functools import partial
 
 import lightning as L
@@ -35,6 +36,19 @@ def test_weights_that_are_on_the_gpu_before_fit_count_once():
         return compare_on_gpu(make_model, DATA(4), steady=1).allocator[-1].allocated
 
     assert used(lambda: delayed_model().cuda()) > used(delayed_model) - 20 * MIB
+
+
+def test_a_model_that_is_built_empty_and_filled_later():
+    def scenario(side):
+        gc.collect()
+        trainer, weights = side.trainer(), delayed_model(depth=8).state_dict()
+        with trainer.init_module(empty_init=True):
+            model = delayed_model(depth=8)
+        model.load_state_dict(weights)
+        assert (torch.cuda.memory_reserved() <= 160 * MIB) or not side.options
+        return trainer.predict(model, DATA(1, length=2))
+
+    compare(scenario, **OPTIONS | {"memory_budget": 160 * MIB})
 
 
 def test_checkpoints():
