@@ -6,6 +6,7 @@ from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanRep
 from teraio_lightning.errors import BudgetError, ConfigError, OffloadError, TeraIOError
 from teraio_lightning.estimation.estimate import Estimate, estimate
 from teraio_lightning.strategy.ddp import TeraIOStrategy
+from teraio_lightning.strategy.exporting import export
 from teraio_lightning.strategy.fsdp import TeraIOFSDPStrategy
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "TeraIOFSDPStrategy",
     "TeraIOStrategy",
     "estimate",
+    "export",
 ]
 
 TeraIOStrategy.register_strategies(StrategyRegistry)

@@ -16,6 +16,7 @@ from teraio_lightning.errors import ConfigError, TeraIOError
 from teraio_lightning.estimation.estimate import estimate
 from teraio_lightning.planning.files import load_plan
 from teraio_lightning.reporting.output import check_writable, perfetto_path, write_report
+from teraio_lightning.strategy.exporting import export
 
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 _ESTIMATE_OPTIONS = {
@@ -78,6 +79,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=_report)
 
+    command = commands.add_parser("export", help="turn a checkpoint into one file or a Hugging Face folder")
+    command.add_argument("checkpoint", help="sharded or not")
+    command.add_argument("destination", help="the file to write, or with --model the folder")
+    command.add_argument("--model", metavar="NAME", help="the hub name or directory that the model came from")
+    command.add_argument(
+        "--attribute", metavar="X", help="where the LightningModule keeps it, if it has several"
+    )
+    command.set_defaults(run=_export)
+
     for name in _TRAINER_COMMANDS:
         commands.add_parser(name, help=f"LightningCLI's {name}, with the teraio strategy")
     return parser
@@ -121,6 +131,12 @@ def _estimate(save: Path | None, **options: Any) -> int:
     print(result)
     if save:
         result.save(save)
+    return 0
+
+
+def _export(checkpoint: str, destination: str, **options: Any) -> int:
+    export(checkpoint, destination, **options)
+    print(f"Wrote {destination}")
     return 0
 
 

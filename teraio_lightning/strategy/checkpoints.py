@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from fsspec.core import url_to_fs
 from fsspec.utils import get_protocol
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from typing_extensions import override
+
+from teraio_lightning.torch_private import unobserved
 
 
 def local_path(path: str | Path) -> Path | None:
     text = os.fspath(path)
     return Path(text.removeprefix("file://")).expanduser() if get_protocol(text) == "file" else None
+
+
+def mapped_empty(shape: torch.Size, dtype: torch.dtype, directory: Path) -> torch.Tensor:
+    """A tensor in a nameless file, so that it needs disk space in place of RAM."""
+    if not shape.numel():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    with tempfile.NamedTemporaryFile(dir=directory, prefix=".teraio-") as file:
+        # Otherwise a full disk would be a SIGBUS at some later write.
+        os.posix_fallocate(file.fileno(), 0, shape.numel() * dtype.itemsize)
+        with unobserved():
+            return torch.from_file(file.name, True, shape.numel(), dtype=dtype, device="cpu").view(shape)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -28,15 +43,21 @@ def flush_to_disk(path: Path) -> None:
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
-    """Remote paths are left to Lightning, which buffers them."""
+    """Owns no state. A remote file is read into RAM, by Lightning."""
 
     @override
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         target = local_path(path)
-        if target is None or storage_options is not None:
+        if storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        if target is None:
+            filesystem, name = url_to_fs(os.fspath(path))
+            filesystem.makedirs(name.rpartition("/")[0], exist_ok=True)
+            with filesystem.transaction, filesystem.open(name, "wb") as remote:
+                torch.save(checkpoint, remote)
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         # The same name each time, so that what a killed save left behind is reused and does not pile up.

@@ -1,26 +1,36 @@
-"""The strategy behind `strategy="teraio_fsdp"`: FSDP2, with each rank's shards and activations offloaded."""
+"""The strategy behind `strategy="teraio_fsdp"`: a sharded model, with each rank's tensors offloaded."""
 
 from __future__ import annotations
 
 import inspect
-import shutil
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from teraio_lightning.config import OPTIONS, Directories, Size, TeraIOConfig, reject_unknown
 from teraio_lightning.patching import replaced
+from teraio_lightning.strategy.checkpoints import StreamingCheckpointIO, local_path
+from teraio_lightning.strategy.lightning_private import let_strategy_take_any_precision, materialize
 from teraio_lightning.strategy.offloading import Offloading
+from teraio_lightning.strategy.sharding import loading, modules, optimizers, saving
+from teraio_lightning.strategy.sharding.collectives import Collectives
+from teraio_lightning.strategy.sharding.coordinator import Barrier, Reason
+from teraio_lightning.strategy.sharding.tensor import open_collectives
 
 
 class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
-    """`TeraIOStrategy` on FSDP2. It keeps the sharding of `configure_model`, or else shards repeated blocks.
+    """`TeraIOStrategy` with the model sharded: by FSDP2 if `configure_model` does so, or else automatically.
 
     Args:
         memory_budget: Device memory that training may use, per rank: bytes, "20GiB" or "80%".
@@ -65,6 +75,8 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
         super().__init__(
             data_parallel_size=data_parallel_size, tensor_parallel_size=tensor_parallel_size, **kwargs
         )
+        self._collectives: Collectives | None = None  # unless the model shards itself, or has one rank
+        self._buffers_are_stale = self._accumulating = False
 
     @classmethod
     @override
@@ -79,50 +91,190 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
             self._data_parallel_size = self.num_nodes * self.num_processes // self._tensor_parallel_size
         super().setup_environment()
 
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
     @override
     def _setup_model_and_more(self, trainer: Trainer) -> None:
-        from teraio_lightning.strategy.sharding import shard  # FSDP takes a second to import
-
-        module = self.lightning_module
-        assert module is not None
-        shard(module, self.device_mesh["data_parallel"])
         # The base class insists on this hook, because it would not shard by itself.
-        has_hook = is_overridden("configure_model", module)
-        with nullcontext() if has_hook else replaced(module, "configure_model", lambda: None):
+        has_hook = is_overridden("configure_model", self._module)
+        with nullcontext() if has_hook else replaced(self._module, "configure_model", lambda: None):
             super()._setup_model_and_more(trainer)
+
+    @override
+    def model_to_device(self) -> None:
+        """Shards the model on the way, once its precision is set and before there are optimizers."""
+        module, mesh = self._module, self.device_mesh["data_parallel"]
+        self._collectives = None
+        if modules.shards_itself(module):
+            self._warn_of_unreduced_parameters()
+        elif self.world_size > 1:
+            self._collectives = open_collectives(self.root_device, self._timeout)
+            modules.shard(module, self._collectives)
+        with modules.moving_to(module, self.root_device):
+            super().model_to_device()
+        modules.broadcast_buffers(module, None if self._collectives else mesh.get_group())
+        self._buffers_are_stale = True
+
+    def _warn_of_unreduced_parameters(self) -> None:
+        named = self._module.named_parameters()
+        name = next((name for name, p in named if p.requires_grad and not isinstance(p, DTensor)), None)
+        if name and self.device_mesh["data_parallel"].size() > 1:
+            rank_zero_warn(
+                f"configure_model leaves {name} unsharded, so its gradient is not averaged and each rank trains "
+                "its own. Pass its module to fully_shard too, or leave all sharding to teraio_fsdp."
+            )
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        for optimizer in self.optimizers if self._collectives else ():
+            assert self._collectives is not None
+            optimizers.prepare(optimizer, self._collectives)
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._step(super().training_step, args, kwargs)
+        self._buffers_are_stale = self._module.automatic_optimization and not self._accumulating
+        return result
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().predict_step, args, kwargs)
+
+    def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Buffers follow rank 0's whenever they would in DDP."""
+        if self._collectives and self._buffers_are_stale and self._module.trainer.state.fn == "fit":
+            modules.broadcast_buffers(self._module)
+        self._buffers_are_stale = False
+        with modules.ending_forwards():
+            return step(*args, **kwargs)
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        """Gradients are reduced all the same: whole ones would take as much room as the unsharded model."""
+        with replaced(self, "_accumulating", True):
+            yield
+
+    @override
+    def backward(
+        self, closure_loss: torch.Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        run_backward = self.precision_plugin.backward
+
+        def run_and_reduce(*args: Any, **kwargs: Any) -> None:
+            with modules.ending_forwards():
+                run_backward(*args, **kwargs)
+            if self._collectives:
+                self._collectives.wait_for_all(Barrier(Reason.END_OF_BACKWARD))
+
+        # `post_backward` would be too late for `on_after_backward`.
+        with replaced(self.precision_plugin, "backward", run_and_reduce):
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
+
+    @override
+    def on_validation_end(self) -> None:
+        """FSDP2 leaves its root gathered until a backward pass, and would drop what hooks do to that copy."""
+        for module in self._module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    on_test_end = on_predict_end = on_validation_end
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        if self._collectives:
+            self._collectives.failed = True
+
+    @override
+    def teardown(self) -> None:
+        try:
+            if self._collectives and not self._collectives.failed:  # others may have batches left
+                self._collectives.wait_for_all(Barrier(Reason.END_OF_RUN))
+        finally:
+            super().teardown()
+
+    @property
+    @override
+    def restore_checkpoint_after_setup(self) -> bool:
+        """Hooks come in DDP's order, unless the model is written for the base class."""
+        return modules.shards_itself(self._module)
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return Strategy.lightning_module_state_dict(self)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Strategy.optimizer_state(self, optimizer)
 
     @override
     def _write_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any
     ) -> None:
-        """The base class overwrites shards in place, so a crash would leave neither checkpoint."""
-        path = Path(self.broadcast(filepath))
-        if not self._save_distributed_checkpoint:
-            super()._write_checkpoint(checkpoint, path, storage_options)
-            return
-        partial, previous = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "previous"))
-        if self.is_global_zero:
-            _remove(partial)
-        self.barrier()
-        super()._write_checkpoint(checkpoint, partial, storage_options)
-        self.barrier()
-        if self.is_global_zero:
-            if path.exists():
-                _remove(previous)
-                path.rename(previous)
-            partial.rename(path)
-            _remove(previous)
+        filepath = self.broadcast(filepath)
+        path = local_path(filepath)
+        # Only a local directory can be replaced in one step, and a plugin expects one dictionary.
+        is_default = type(self.checkpoint_io) is StreamingCheckpointIO and storage_options is None
+        if path and is_default and self._save_distributed_checkpoint:
+            saving.save_directory(checkpoint, path, self._module, self.optimizers)
+        else:
+            scratch = self.config.directories(self.local_rank)[0]
+            saving.save_file(checkpoint, filepath, self.checkpoint_io, storage_options, scratch)
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._open_session()
+        materialize(self._module, self.root_device)
+        self._adopt()
+        path = self.broadcast(checkpoint_path)
+        if loading.is_directory(path):
+            fitting = self._module.trainer.state.fn == "fit"
+            return loading.load_shards(path, self._module, self.root_device, weights_only, optimizers=fitting)
+        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._module.load_state_dict(loading.model_state(checkpoint["state_dict"], self._module), strict)
+        self._adopt()
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = [
+            optimizers.laid_out_for(optimizer, loading.in_optimizer_order(state, optimizer, self._module))
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        ]
+        Strategy.load_optimizer_state_dict(self, {"optimizer_states": states})
+        self._adopt()
 
     @override
     def _release_device(self, fits: bool) -> None:
         # The base class leaves the model on the GPU, which only works if it fits there.
         if not fits and self.root_device.type != "cpu":
-            Strategy.teardown(self)
+            with modules.moving_to(self._module, torch.device("cpu")):
+                Strategy.teardown(self)
         super()._release_device(fits)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_collectives": None}
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+
+let_strategy_take_any_precision(TeraIOFSDPStrategy)

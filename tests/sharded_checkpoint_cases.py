@@ -1,0 +1,231 @@
+"""Run by every rank, like sharding_cases.py. `save_for_other_sizes` leaves files for later runs."""
+
+import os
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from sharding_support import DEVICES, WIDTH, Model, Side, assert_equal, compare, data, run, whole
+from torch import nn
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+from teraio_lightning import ConfigError, export
+
+FILE = {"save_distributed_checkpoint": False}
+
+
+class Counted(nn.BatchNorm1d):
+    def get_extra_state(self):
+        return {1: [], "calls": int(self.num_batches_tracked)}
+
+    def set_extra_state(self, state):
+        assert state == self.get_extra_state()
+
+
+class Varied(Model):
+    """Has ties, a scalar, buffers, extra state, an unused block, and groups that are not in the model's order."""
+
+    def __init__(self):
+        super().__init__()
+        self.head.weight, self.statistics = self.embed.weight, Counted(24)
+        self.gain = nn.Parameter(torch.tensor(1.0))
+
+    def body(self, x):
+        return self.blocks[1](self.statistics(self.blocks[0](x))) * self.gain
+
+    def configure_optimizers(self):
+        parameters = list(self.parameters())[::-1]
+        optimizer = torch.optim.AdamW([{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 3e-3}])
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def resuming_and_exporting():
+    """With averaged weights, which put a second model in the checkpoint."""
+
+    def averaging():
+        return {"callbacks": [EMAWeightAveraging(decay=0.5)]}
+
+    def scenario(side):
+        results = []
+        for name, options in (("directory", {}), ("file", FILE)):
+            saver = ModelCheckpoint(side.path(name), save_last="link", enable_version_counter=False)
+            callbacks = [EMAWeightAveraging(decay=0.5), saver]
+            side.fit(Varied(), callbacks=callbacks, options=options, enable_checkpointing=True)
+            assert Path(saver.best_model_path).is_dir() == (side.sharded and not options)
+            results.append(side.fit(Varied(), saver.last_model_path, max_epochs=2, **averaging()))
+            export(saver.best_model_path, side.path(f"{name}.ckpt"))
+            dist.barrier()
+            saved = torch.load(side.path(f"{name}.ckpt"))
+            assert saved["state_dict"]["head.weight"].is_set_to(saved["state_dict"]["embed.weight"])
+            results += [
+                saved["state_dict"],
+                saved["current_model_state"],
+                saved["optimizer_states"][0]["state"],
+            ]
+            results.append(Varied.load_from_checkpoint(side.path(f"{name}.ckpt"), "cpu").state_dict())
+        return results
+
+    compare(scenario)
+    assert not list(Path().glob("sharded-*/.*"))
+
+
+def weights_only_and_partial_checkpoints():
+    class Adapter(Model):
+        def __init__(self):
+            super().__init__()
+            self.strict_loading = False
+            self.blocks[:2].requires_grad_(False)
+
+        def on_save_checkpoint(self, checkpoint):
+            kept = {name for name, p in self.named_parameters() if p.requires_grad}
+            checkpoint["state_dict"] = {
+                f"old.{k}": v for k, v in checkpoint["state_dict"].items() if k in kept
+            }
+            checkpoint["rows"] = self.head.weight[30:].detach()
+
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["state_dict"] = {
+                k.removeprefix("old."): v for k, v in checkpoint["state_dict"].items()
+            }
+            self.seen.append(checkpoint["rows"])
+
+    def scenario(side):
+        saver = ModelCheckpoint(side.path("best"), monitor="val_loss", mode="max", save_weights_only=True)
+        first = side.fit(model := Adapter(), callbacks=[saver], enable_checkpointing=True, max_epochs=2)
+        side.last.save_checkpoint(side.path("partial"))
+        side.last.validate(model, data(), ckpt_path="best", verbose=False)
+        assert not model.head.weight.cpu().equal(first[0]["head.weight"])
+        with pytest.raises(KeyError, match="save_weights_only"):
+            side.fit(Adapter(), saver.best_model_path, max_epochs=3)
+        with pytest.raises(RuntimeError, match="Missing key"):
+            side.fit(Model(), side.path("partial"))
+        return whole([model.state_dict(), model.seen]), side.fit(
+            Adapter(), side.path("partial"), max_epochs=3
+        )
+
+    compare(scenario)
+
+
+class Bucket(LocalFileSystem):
+    """A remote store that both ranks can reach."""
+
+    protocol = "bucket"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return os.path.abspath(path.replace("bucket://", "remote/"))
+
+    def unstrip_protocol(self, name):
+        return f"bucket://{os.path.relpath(name, 'remote')}"
+
+
+def urls_and_paths_in_use():
+    fsspec.register_implementation("bucket", Bucket)
+    side = Side(sharded=True)
+    side.fit(Model())
+    trainer, urls = side.last, ["bucket://runs/one.ckpt", f"file://{Path.cwd()}/two.ckpt"]
+    for url in urls * 2:
+        trainer.save_checkpoint(url)
+    if trainer.is_global_zero:
+        shutil.copytree("two.ckpt", "remote/uploaded")
+        Path("notes").mkdir()
+        Path("notes/mine").write_text("kept")
+    dist.barrier()
+    assert Path("remote/runs/one.ckpt").is_file() and not list(Path().glob("*:"))
+    results = [side.fit(Model(), url, max_epochs=2) for url in (*urls, "bucket://uploaded")]
+    assert_equal(results[1:], results[:2])
+    with pytest.raises(ConfigError, match="holds no checkpoint"):
+        trainer.save_checkpoint("notes")
+    with pytest.raises(OSError):  # on every rank
+        trainer.save_checkpoint("notes/mine/below")
+    assert Path("notes/mine").read_text() == "kept"
+
+
+class Reversed(Model):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(list(self.parameters())[::-1])
+
+
+class ByHand(Reversed):
+    """As release 0.1.0 sharded it. That wrote its checkpoints through `ModelParallelStrategy`."""
+
+    def configure_model(self):
+        for module in (*self.blocks, self):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+        for step in ("training_step", "validation_step"):
+            register_fsdp_forward_method(self, step)
+
+
+def save_for_other_sizes():
+    for name, options in (("directory", {}), ("file", FILE)):
+        stock = ModelParallelStrategy(DEVICES, 1, **options)
+        for sharded, model, settings in (
+            (False, Reversed, {}),
+            (True, Reversed, {"options": options}),
+            (True, ByHand, {"strategy": stock}),
+        ):
+            torch.manual_seed(0)
+            (side := Side(sharded)).fit(model(), **settings)
+            side.last.save_checkpoint(side.path(f"{model.__name__}-{name}"))
+
+
+def resume_from_any_size_and_format():
+    def scenario(side):
+        names = [
+            f"sharded-{model}-{kind}" for model in ("Reversed", "ByHand") for kind in ("directory", "file")
+        ]
+        if not side.sharded:
+            return [side.fit(Reversed(), "ddp-Reversed-file", max_epochs=2)] * 5
+        return [side.fit(Reversed(), name, max_epochs=2) for name in (*names, "ddp-Reversed-file")]
+
+    compare(scenario)
+
+
+def hugging_face_folders():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    class Language(Model):
+        def __init__(self):
+            super().__init__(depth=0)
+            sizes = {
+                "hidden_size": WIDTH,
+                "intermediate_size": 128,
+                "num_attention_heads": 2,
+                "vocab_size": 61,
+            }
+            self.net = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes))
+
+        def forward(self, tokens):
+            return self.net(tokens).logits
+
+    def scenario(side):
+        side.fit(model := Language())
+        side.last.save_checkpoint(side.path("language"))
+        export(side.path("language"), side.path("exported"), model=model.net)
+        model.net.save_pretrained(side.path("saved"))
+        prompt = torch.arange(1, 4, device=model.device)[None]
+        text = model.net.generate(prompt, max_new_tokens=2 + 3 * dist.get_rank())
+        dist.barrier()
+        loaded = [LlamaForCausalLM.from_pretrained(side.path(name)) for name in ("exported", "saved")]
+        assert_equal([net.state_dict() for net in loaded], [whole(model.net.state_dict())] * 2)
+        return text, loaded[0].state_dict()
+
+    compare(scenario)
+
+
+def rank_zero_reads_the_model_after_the_others_have_ended():
+    side = Side(sharded=True)
+    expected, _, _ = side.fit(model := Model())
+    if side.last.is_global_zero:
+        torch.save(model.state_dict(), "state.pt")
+        assert_equal(torch.load("state.pt", "cpu"), expected)
+
+
+if __name__ == "__main__":
+    run(globals())

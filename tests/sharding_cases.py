@@ -1,0 +1,476 @@
+"""Run by every rank: python sharding_cases.py ACCELERATOR CASE... Ordinary modules, sharded and under DDP."""
+
+import copy
+import functools
+import weakref
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+from lightning.pytorch.plugins import MixedPrecision
+from sharding_support import (
+    ACCELERATOR,
+    DEVICES,
+    HIDDEN,
+    VOCAB,
+    WIDTH,
+    Block,
+    Model,
+    Side,
+    assert_equal,
+    compare,
+    compare_fit,
+    data,
+    run,
+    whole,
+)
+from torch import nn
+from torch.distributed import all_reduce
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from teraio_lightning import ConfigError
+from teraio_lightning.strategy.sharding import private
+from teraio_lightning.strategy.sharding.collectives import Collectives
+
+
+class Routed(Model):
+    """Ranks run different blocks, and not equally many. None runs the last."""
+
+    def __init__(self):
+        super().__init__(depth=5)
+
+    def body(self, x):
+        for index in [(0, 1, 2), (3, 1), ()][(self.global_rank + self.global_step) % 3]:
+            x = self.blocks[index](x)
+        all_reduce(torch.ones(1, device=x.device))  # as a loss over the global batch would
+        return x
+
+    def on_after_backward(self):
+        self.seen.append([p.grad is None for p in self.parameters()])
+
+
+def ranks_that_run_different_blocks():
+    _, (state,), seen = compare_fit(Routed)
+    assert seen[0][-6:] == [True] * 6 and len(state) == 2 + 4 * 6
+
+
+def experts_inside_blocks():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(Block() for _ in range(3))
+
+        def forward(self, x):
+            return self.experts[dist.get_rank() % 2](x)
+
+    compare_fit(lambda: Model(Experts, 2))
+
+
+def collectives_that_finish_late():
+    """As on a GPU: a result is there only after `wait`, and is made from what the input holds by then."""
+    started = []
+
+    class Late:
+        def __init__(self, collective, output, source, async_op):
+            assert async_op
+            self.result, self.output = torch.empty_like(output), output.fill_(torch.nan)
+            self.source, self.before = source, source.clone()
+            collective(self.result, source)
+            started.append(self)
+
+        def wait(self):
+            if self in started:
+                started.remove(self)
+                assert self.source.equal(self.before)
+                self.output.copy_(self.result)
+
+    def scenario(side):
+        if not side.sharded:
+            return side.fit(Routed(), gradient_clip_val=0.1)
+        late = {
+            n: functools.partial(Late, getattr(private, n)) for n in vars(private) if n.endswith("_single")
+        }
+        Side(sharded=True).fit(Model(depth=1), limit_train_batches=1)
+        torch.manual_seed(0)
+        with patch.multiple(private, **late), patch.object(Collectives.current, "overlap", True):
+            return side.fit(Routed(), gradient_clip_val=0.1)
+
+    compare(scenario)
+    assert not started
+
+
+def manual_optimization_with_ties_and_toggles():
+    class Adversarial(Model):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.head.weight, self.blocks[2].up = self.embed.weight, self.blocks[0].up
+            self.critic, self.gain = Block(), nn.Parameter(torch.ones(WIDTH))
+
+        def body(self, x):
+            return self.critic(super().body(x) * self.gain)
+
+        def training_step(self, tokens, batch_idx):
+            for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(sign * self.loss(tokens))
+                    optimizer.step()
+                    self.zero_grad()
+
+        def configure_optimizers(self):
+            rest = [p for name, p in self.named_parameters() if "critic" not in name]
+            return torch.optim.Adam(rest), torch.optim.SGD(self.critic.parameters(), 0.1, 0.9)
+
+    state, _, _ = compare_fit(Adversarial)
+    assert state["head.weight"].equal(state["embed.weight"])
+
+
+def changes_between_steps():
+    class Edited(Model):
+        def on_fit_start(self):
+            self.row = self.embed.weight.data[40]
+
+        def on_train_start(self):
+            self.embed.requires_grad_(False)
+
+        def on_validation_start(self):
+            self.backup = self.head.weight.data
+            self.head.weight.data = self.backup.roll(1, 0)
+
+        def on_validation_end(self):
+            self.head.weight.data = self.backup
+
+        @torch.no_grad()
+        def on_train_epoch_end(self):
+            self.embed.requires_grad_(True)
+            first, second, third = self.blocks
+            nn.init.orthogonal_(first.up.weight)
+            nn.init.normal_(first.down.weight[3:20], std=0.1)
+            first.up.bias.data.view(-1)[::3] = 0.5
+            second.up.weight.mul_(second.up.weight.abs() > 0.05).clamp_(-0.1, 0.1)
+            second.down.weight.data = F.normalize(second.down.weight.data)
+            second.down.weight.T[5] += 1
+            third.load_state_dict(first.state_dict())
+            third.norm.weight.data *= 2
+            torch._foreach_lerp_(list(third.parameters()), list(second.parameters()), 0.25)
+            dist.all_reduce(third.norm.bias.data)
+            self.row.add_(1)
+            self.to(self.device)
+            self.seen.append([self.row.clone(), first.up.weight.norm().item(), first.up.bias.tolist()])
+
+        def on_before_optimizer_step(self, optimizer):
+            self.head.weight.grad[:7] = 0
+            self.blocks[0].up.weight.grad = self.blocks[0].up.weight.grad.sign()
+            self.blocks[1].up.bias.grad = None
+
+    compare_fit(Edited, max_epochs=2)
+
+
+def changes_inside_forward():
+    class Constrained(Block):
+        def forward(self, x):
+            self.up.weight.data = torch.renorm(self.up.weight.data, 2, 0, 0.5)
+            self.down.weight.data.clamp_(-0.05, 0.05)
+            return super().forward(x)
+
+    compare_fit(lambda: Model(Constrained))
+
+
+def unseeded_ranks_and_buffers():
+    class Normed(Block):
+        def __init__(self):
+            super().__init__()
+            self.statistics = nn.BatchNorm1d(24)
+            self.register_buffer("codes", torch.randn(WIDTH, 2).T, persistent=False)
+
+        def forward(self, x):
+            return super().forward(self.statistics(x) + self.codes[0])
+
+    def make():
+        torch.manual_seed(dist.get_rank())
+        return Model(Normed)
+
+    Side(sharded=False).fit(Model(depth=1), limit_train_batches=1)  # which gives `make` its rank
+    compare_fit(make, max_epochs=2)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient * weight, (gradient * x).sum((0, 1))
+
+
+def unusual_parameters_and_layers():
+    class Unusual(Model):
+        def __init__(self):
+            super().__init__(depth=1)
+            self.temperature = nn.Parameter(torch.tensor(0.1))
+            self.single = nn.Parameter(torch.ones(1, WIDTH, dtype=torch.float64))
+            self.phase = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
+            self.order = nn.Parameter(torch.randperm(WIDTH), requires_grad=False)
+            self.gains = nn.ParameterList(torch.ones(WIDTH) for _ in range(2))
+            self.chain = nn.Sequential(
+                nn.Linear(WIDTH, HIDDEN), nn.ReLU(True), nn.Linear(HIDDEN, WIDTH), nn.ReLU(True)
+            )
+            self.recurrent = nn.GRU(WIDTH, WIDTH, batch_first=True)
+            self.attention = nn.MultiheadAttention(WIDTH, 2, batch_first=True)
+            self.conv = nn.Conv2d(2, 2, 3, padding=1).to(memory_format=torch.channels_last)
+            self.normed = nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, WIDTH))
+            self.head.weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+            self.head.weight.rate = 1e-3
+            self.listed = [p for p in self.parameters() if p.requires_grad]
+
+        def body(self, x):
+            x = (
+                self.chain(self.blocks[0].forward(x))[..., self.order]
+                * self.single.float()
+                * self.phase.abs()
+            )
+            x = self.recurrent(Scale.apply(x, self.gains[0]))[0] * self.listed[0].exp()
+            return self.normed(self.conv(self.attention(x, x, x)[0]))
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.listed, self.head.weight.rate)
+
+    compare_fit(Unusual)
+
+
+def parameters_outside_their_modules():
+    class Penalised(Model):
+        def forward(self, tokens):
+            return (
+                F.linear(self.body(self.embed(tokens)), self.embed.weight)
+                @ self.head.weight
+                @ self.head.weight.T
+            )
+
+        def training_step(self, tokens, batch_idx):
+            before = sum(p.abs().sum() for p in self.parameters()) * (1 + self.global_rank)
+            return 1e-4 * before + self.loss(tokens) + 1e-3 * sum(p.norm() for p in self.blocks.parameters())
+
+    compare_fit(Penalised)
+
+
+def gradient_penalties_and_checkpointing():
+    class Penalised(Model):
+        def training_step(self, tokens, batch_idx):
+            loss = self.loss(tokens)
+            gradients = torch.autograd.grad(loss, list(self.blocks.parameters()), create_graph=True)
+            return loss + sum(gradient.square().sum() for gradient in gradients)
+
+    class Checkpointed(Model):
+        def body(self, x):
+            x = checkpoint(self.blocks[0], x, use_reentrant=False)
+            x = checkpoint(self.blocks[1], x, use_reentrant=False)
+            slope = torch.func.vmap(torch.func.grad(lambda row: self.blocks[2](row).sum()))(x.detach())
+            return self.blocks[2](x) + slope
+
+    compare_fit(Penalised)
+    compare_fit(Checkpointed, 1e-6)  # the gradients of two calls are added in another order
+
+
+def compiled_modules():
+    def make():
+        model = Model()
+        model.blocks[0].compile(backend="aot_eager")
+        model.blocks[1].up.compile(backend="aot_eager")
+        model.head = torch.compile(model.head, backend="aot_eager")
+        return model
+
+    def scenario(side):
+        first = side.fit(make())
+        side.last.save_checkpoint(side.path("compiled"))
+        return first, side.fit(make(), side.path("compiled"), max_epochs=2)
+
+    compare(scenario, 1e-5)
+
+
+def the_network_in_hooks_and_uneven_batches():
+    class Sampling(Model):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_rank == 0:
+                self.seen += [self.head.weight.grad.norm(), self.head.weight.sum().detach()]
+
+        @torch.no_grad()
+        def on_train_epoch_end(self):
+            for _ in range(2 * self.global_rank):
+                self.seen.append(self(torch.arange(8, device=self.device)[None]))
+            self.seen.append(copy.deepcopy(self.blocks[1])(torch.ones(WIDTH, device=self.device)))
+
+    def scenario(side):
+        results = [side.fit(model := Sampling())]
+        with torch.inference_mode():
+            if side.last.is_global_zero:
+                results.append(model(torch.arange(8, device=model.device)[None]).clone())
+        return results, side.last.predict(model, data(2 * DEVICES + 1))
+
+    compare(scenario)
+
+
+def weight_averaging():
+    compare_fit(Model, callbacks=lambda: [EMAWeightAveraging(decay=0.9)])
+    compare_fit(Model, callbacks=lambda: [StochasticWeightAveraging(1e-2, 1, 1)], max_epochs=2)
+
+
+def precisions():
+    class Overflowing(Model):
+        def training_step(self, tokens, batch_idx):
+            self.seen.append(self.trainer.precision_plugin.scaler.get_scale())
+            spike = torch.inf if batch_idx == 1 else 0.0
+            return self.loss(tokens) + spike * self.head.weight[-1, 0]  # in the last rank's shard only
+
+    def scaled(side):
+        plugin = MixedPrecision("16-mixed", ACCELERATOR, torch.amp.GradScaler(ACCELERATOR, 256.0))
+        return side.fit(Overflowing(), plugins=[plugin], gradient_clip_val=0.1)
+
+    assert compare(scaled)[2][:3] == [256, 256, 128]
+    for precision in ("16-mixed", "bf16-true", "64-true"):
+        compare_fit(Model, precision=precision, limit_train_batches=2)
+
+
+def optimizers():
+    class Trust(torch.optim.Optimizer):
+        def __init__(self, parameters):
+            super().__init__(parameters, {})
+
+        def step(self, closure):
+            closure()
+            for p in self.param_groups[0]["params"]:
+                p.data -= 0.01 * float(p.data.norm() / p.grad.norm()) * p.grad
+
+    optim = torch.optim
+    sharded = [
+        optim.ASGD,
+        optim.Adadelta,
+        optim.Adagrad,
+        optim.Adamax,
+        optim.NAdam,
+        optim.RAdam,
+        optim.RMSprop,
+    ]
+    sharded += [functools.partial(optim.AdamW, **{kind: True}) for kind in ("foreach", "fused")]
+    others = [optim.Adafactor, optim.Rprop, functools.partial(optim.LBFGS, max_iter=2), Trust]
+
+    class Many(Model):
+        """An optimizer for each layer."""
+
+        def __init__(self):
+            super().__init__(lambda: nn.Linear(WIDTH, WIDTH), len(sharded + others))
+            self.automatic_optimization = False
+            for layer in self.blocks:
+                layer.scalar = nn.Parameter(torch.tensor(1.5))
+
+        def body(self, x):
+            return functools.reduce(lambda x, layer: x + layer(x).tanh() * layer.scalar, self.blocks, x)
+
+        def training_step(self, tokens, batch_idx):
+            self.zero_grad()
+            self.manual_backward(loss := self.loss(tokens))
+            for optimizer in self.optimizers():
+                optimizer.step(lambda: self.trainer.strategy.reduce(loss.detach().clone()))
+
+        def configure_optimizers(self):
+            return [kind(b.parameters()) for kind, b in zip(sharded + others, self.blocks, strict=True)]
+
+    def scenario(side):
+        side.fit(Many(), limit_train_batches=2)
+        side.last.save_checkpoint(side.path("many"))
+        result = side.fit(Many(), side.path("many"), max_epochs=2, limit_train_batches=1)
+        for optimizer in side.last.optimizers[: len(sharded)]:
+            for parameter, state in optimizer.state.items():
+                assert all(isinstance(v, DTensor) == side.sharded for v in state.values() if v.dim())
+        return result
+
+    compare(scenario, 1e-6)  # fused kernels round the tail of a shard differently
+
+
+def only_a_few_blocks_are_ever_whole():
+    copies, counts = [], []
+
+    def note(block, _):
+        copies.append(weakref.ref(block.up.weight.untyped_storage()))
+        counts.append(sum(reference() is not None for reference in copies))
+
+    model = Model(depth=6)
+    for block in model.blocks:
+        block.register_forward_pre_hook(note)
+    Side(sharded=True).fit(model)
+    assert len(counts) == 4 * 6 and max(counts) == 1
+    assert len(model.head.weight.to_local()) <= VOCAB // DEVICES + 1
+
+
+def an_interrupt_leaves_the_model_sharded():
+    class Interrupted(Block):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    before = whole((model := Model(Interrupted)).state_dict())
+    trainer = Side(sharded=True).trainer()
+    with patch("lightning.pytorch.trainer.call.signal"), patch.object(trainer.strategy, "_launcher", None):
+        with pytest.raises(SystemExit):
+            trainer.fit(model, data())
+    assert all(isinstance(p, DTensor) for p in model.parameters()) and private.may_hook_saved_tensors()
+    assert_equal(whole(model.state_dict()), before)
+
+
+def refusals():
+    def refused(message, change=lambda model: None, **methods):
+        change(model := type("Refused", (Model,), methods)(depth=1))
+        with pytest.raises(ConfigError, match=message):
+            Side(sharded=True).fit(model)
+
+    def on_rank_zero(self):
+        if self.global_rank == 0:
+            self.head.weight.data.zero_()
+        self.trainer.strategy.barrier()
+
+    refused("same memory", lambda model: setattr(model.head.weight, "data", model.embed.weight.data))
+    refused("max_norm", lambda model: setattr(model.embed, "max_norm", 1.0))
+    refused("no shape yet", lambda model: setattr(model, "head", nn.LazyLinear(VOCAB)))
+    refused("on_after_backward", lambda model: model.head.weight.register_post_accumulate_grad_hook(print))
+    refused("SparseAdam", configure_optimizers=lambda self: torch.optim.SparseAdam(self.parameters()))
+    refused("different values", on_train_start=lambda self: self.head.weight.data.fill_(self.global_rank))
+    refused("Rank 0: write to parameters. Rank 1: collective", on_train_start=on_rank_zero)
+
+
+def a_model_that_shards_itself():
+    class Own(Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*self.blocks, nn.LayerNorm(WIDTH))
+            self.register_buffer("offset", torch.full((WIDTH,), float(dist.get_rank())))
+
+        def body(self, x):
+            return self.blocks(x + self.offset)
+
+        def configure_model(self):
+            if self.device_mesh:
+                for module in (*self.blocks[:-1], self.blocks, self.embed, self.head):
+                    fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+        def on_train_epoch_end(self):
+            self.blocks[-1].weight.data.mul_(0.5)
+
+    compare_fit(Own, max_epochs=2)
+
+    class Half(Model):
+        def configure_model(self):
+            fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+
+    with pytest.warns(match="embed.weight unsharded") if dist.get_rank() == 0 else torch.enable_grad():
+        Side(sharded=True).trainer().validate(Half(), data(), verbose=False)
+
+
+if __name__ == "__main__":
+    run(globals())
