@@ -86,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--attribute", metavar="X", help="where the LightningModule keeps it, if it has several"
     )
+    command.add_argument(
+        "--no-weights-only", dest="weights_only", action="store_false", help="let the checkpoint run code"
+    )
     command.set_defaults(run=_export)
 
     for name in _TRAINER_COMMANDS:

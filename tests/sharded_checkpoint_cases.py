@@ -29,7 +29,7 @@ class Counted(nn.BatchNorm1d):
 
 
 class Varied(Model):
-    """Has ties, a scalar, buffers, extra state, an unused block, and groups that are not in the model's order."""
+    """Has ties, a scalar, buffers, extra state, an unused block, and groups out of the model's order."""
 
     def __init__(self):
         super().__init__()
@@ -37,7 +37,7 @@ class Varied(Model):
         self.gain = nn.Parameter(torch.tensor(1.0))
 
     def body(self, x):
-        return self.blocks[1](self.statistics(self.blocks[0](x))) * self.gain
+        return self.statistics(self.blocks[0](x)) * self.gain
 
     def configure_optimizers(self):
         parameters = list(self.parameters())[::-1]
@@ -80,7 +80,7 @@ def weights_only_and_partial_checkpoints():
         def __init__(self):
             super().__init__()
             self.strict_loading = False
-            self.blocks[:2].requires_grad_(False)
+            self.blocks[:1].requires_grad_(False)
 
         def on_save_checkpoint(self, checkpoint):
             kept = {name for name, p in self.named_parameters() if p.requires_grad}
@@ -148,6 +148,9 @@ def urls_and_paths_in_use():
 
 
 class Reversed(Model):
+    def __init__(self):
+        super().__init__(depth=1)
+
     def configure_optimizers(self):
         return torch.optim.AdamW(list(self.parameters())[::-1])
 

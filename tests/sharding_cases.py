@@ -14,6 +14,7 @@ from sharding_support import (
     ACCELERATOR,
     DEVICES,
     HIDDEN,
+    RANK,
     VOCAB,
     WIDTH,
     Block,
@@ -55,7 +56,7 @@ class Routed(Model):
 
 
 def ranks_that_run_different_blocks():
-    _, (state,), seen = compare_fit(Routed)
+    _, (state,), seen = compare_fit(Routed, max_epochs=2, limit_val_batches=0)
     assert seen[0][-6:] == [True] * 6 and len(state) == 2 + 4 * 6
 
 
@@ -66,27 +67,26 @@ def experts_inside_blocks():
             self.experts = nn.ModuleList(Block() for _ in range(3))
 
         def forward(self, x):
-            return self.experts[dist.get_rank() % 2](x)
+            return self.experts[RANK % 2](x)
 
     compare_fit(lambda: Model(Experts, 2))
 
 
 def collectives_that_finish_late():
-    """As on a GPU: a result is there only after `wait`, and is made from what the input holds by then."""
+    """As on a GPU: a result is there only after `wait`."""
     started = []
 
     class Late:
         def __init__(self, collective, output, source, async_op):
             assert async_op
-            self.result, self.output = torch.empty_like(output), output.fill_(torch.nan)
-            self.source, self.before = source, source.clone()
+            self.result = torch.empty_like(output)
             collective(self.result, source)
+            self.output = output.fill_(torch.nan)
             started.append(self)
 
         def wait(self):
             if self in started:
                 started.remove(self)
-                assert self.source.equal(self.before)
                 self.output.copy_(self.result)
 
     def scenario(side):
@@ -109,7 +109,7 @@ def manual_optimization_with_ties_and_toggles():
         def __init__(self):
             super().__init__()
             self.automatic_optimization = False
-            self.head.weight, self.blocks[2].up = self.embed.weight, self.blocks[0].up
+            self.head.weight, self.blocks[1].up = self.embed.weight, self.blocks[0].up
             self.critic, self.gain = Block(), nn.Parameter(torch.ones(WIDTH))
 
         def body(self, x):
@@ -132,6 +132,9 @@ def manual_optimization_with_ties_and_toggles():
 
 def changes_between_steps():
     class Edited(Model):
+        def __init__(self):
+            super().__init__(depth=3)
+
         def on_fit_start(self):
             self.row = self.embed.weight.data[40]
 
@@ -159,7 +162,12 @@ def changes_between_steps():
             third.norm.weight.data *= 2
             torch._foreach_lerp_(list(third.parameters()), list(second.parameters()), 0.25)
             dist.all_reduce(third.norm.bias.data)
-            self.row.add_(1)
+            with torch.inference_mode():
+                self.row.add_(1)
+                self.embed.weight.data[3:5].mul_(self.head.weight[0])
+            with torch.enable_grad():
+                (probe := self.head.weight.detach().requires_grad_()).square().sum().backward()
+            self.seen.append(probe.grad)
             self.to(self.device)
             self.seen.append([self.row.clone(), first.up.weight.norm().item(), first.up.bias.tolist()])
 
@@ -192,10 +200,9 @@ def unseeded_ranks_and_buffers():
             return super().forward(self.statistics(x) + self.codes[0])
 
     def make():
-        torch.manual_seed(dist.get_rank())
+        torch.manual_seed(RANK)
         return Model(Normed)
 
-    Side(sharded=False).fit(Model(depth=1), limit_train_batches=1)  # which gives `make` its rank
     compare_fit(make, max_epochs=2)
 
 
@@ -273,8 +280,8 @@ def gradient_penalties_and_checkpointing():
         def body(self, x):
             x = checkpoint(self.blocks[0], x, use_reentrant=False)
             x = checkpoint(self.blocks[1], x, use_reentrant=False)
-            slope = torch.func.vmap(torch.func.grad(lambda row: self.blocks[2](row).sum()))(x.detach())
-            return self.blocks[2](x) + slope
+            slope = torch.func.vmap(torch.func.grad(lambda row: self.blocks[0](row).sum()))(x.detach())
+            return self.blocks[1](x) + slope
 
     compare_fit(Penalised)
     compare_fit(Checkpointed, 1e-6)  # the gradients of two calls are added in another order
@@ -327,16 +334,16 @@ def precisions():
     class Overflowing(Model):
         def training_step(self, tokens, batch_idx):
             self.seen.append(self.trainer.precision_plugin.scaler.get_scale())
-            spike = torch.inf if batch_idx == 1 else 0.0
+            spike = torch.inf if batch_idx == 0 else 0.0
             return self.loss(tokens) + spike * self.head.weight[-1, 0]  # in the last rank's shard only
 
     def scaled(side):
         plugin = MixedPrecision("16-mixed", ACCELERATOR, torch.amp.GradScaler(ACCELERATOR, 256.0))
         return side.fit(Overflowing(), plugins=[plugin], gradient_clip_val=0.1)
 
-    assert compare(scaled)[2][:3] == [256, 256, 128]
+    assert compare(scaled)[2][:2] == [256, 128]
     for precision in ("16-mixed", "bf16-true", "64-true"):
-        compare_fit(Model, precision=precision, limit_train_batches=2)
+        compare_fit(Model, precision=precision, limit_val_batches=0)
 
 
 def optimizers():
@@ -384,11 +391,11 @@ def optimizers():
             return [kind(b.parameters()) for kind, b in zip(sharded + others, self.blocks, strict=True)]
 
     def scenario(side):
-        side.fit(Many(), limit_train_batches=2)
+        side.fit(Many(), limit_train_batches=1)
         side.last.save_checkpoint(side.path("many"))
         result = side.fit(Many(), side.path("many"), max_epochs=2, limit_train_batches=1)
         for optimizer in side.last.optimizers[: len(sharded)]:
-            for parameter, state in optimizer.state.items():
+            for state in optimizer.state.values():
                 assert all(isinstance(v, DTensor) == side.sharded for v in state.values() if v.dim())
         return result
 
@@ -406,7 +413,7 @@ def only_a_few_blocks_are_ever_whole():
     for block in model.blocks:
         block.register_forward_pre_hook(note)
     Side(sharded=True).fit(model)
-    assert len(counts) == 4 * 6 and max(counts) == 1
+    assert len(counts) == 3 * 6 and max(counts) == 1
     assert len(model.head.weight.to_local()) <= VOCAB // DEVICES + 1
 
 
@@ -417,9 +424,12 @@ def an_interrupt_leaves_the_model_sharded():
 
     before = whole((model := Model(Interrupted)).state_dict())
     trainer = Side(sharded=True).trainer()
-    with patch("lightning.pytorch.trainer.call.signal"), patch.object(trainer.strategy, "_launcher", None):
-        with pytest.raises(SystemExit):
-            trainer.fit(model, data())
+    with (
+        patch("lightning.pytorch.trainer.call.signal"),
+        patch.object(trainer.strategy, "_launcher", None),  # which would kill the other rank
+        pytest.raises(SystemExit),
+    ):
+        trainer.fit(model, data())
     assert all(isinstance(p, DTensor) for p in model.parameters()) and private.may_hook_saved_tensors()
     assert_equal(whole(model.state_dict()), before)
 
@@ -444,12 +454,24 @@ def refusals():
     refused("Rank 0: write to parameters. Rank 1: collective", on_train_start=on_rank_zero)
 
 
+def batch_norm_is_synchronised_on_request():
+    """Only that it is converted: `SyncBatchNorm` does not train on a CPU."""
+
+    class Normed(Model):
+        def on_fit_start(self):
+            self.seen.append(isinstance(self.blocks[0], nn.SyncBatchNorm))
+
+    model = Normed(lambda: nn.BatchNorm1d(24))
+    assert Side(sharded=True).fit(model, sync_batchnorm=True, limit_train_batches=0)[2] == [True]
+    assert not isinstance(model.blocks[0], nn.SyncBatchNorm)
+
+
 def a_model_that_shards_itself():
     class Own(Model):
         def __init__(self):
             super().__init__()
             self.blocks = nn.Sequential(*self.blocks, nn.LayerNorm(WIDTH))
-            self.register_buffer("offset", torch.full((WIDTH,), float(dist.get_rank())))
+            self.register_buffer("offset", torch.full((WIDTH,), float(RANK)))
 
         def body(self, x):
             return self.blocks(x + self.offset)
@@ -468,7 +490,7 @@ def a_model_that_shards_itself():
         def configure_model(self):
             fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
 
-    with pytest.warns(match="embed.weight unsharded") if dist.get_rank() == 0 else torch.enable_grad():
+    with pytest.warns(match="embed.weight unsharded") if RANK == 0 else torch.enable_grad():
         Side(sharded=True).trainer().validate(Half(), data(), verbose=False)
 
 

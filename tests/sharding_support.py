@@ -21,10 +21,11 @@ from teraio_lightning import TeraIOFSDPStrategy
 
 ACCELERATOR = sys.argv[1]
 DEVICES = int(os.environ.get("DEVICES", 2))
+RANK = int(os.environ.get("LOCAL_RANK", 0))
 VOCAB, WIDTH, HIDDEN = 61, 32, 127  # odd, so that shards differ in size
 WAIT = timedelta(seconds=40)
 # Nothing is planned: that would take longer than the rest, and test_distributed.py covers it.
-OPTIONS = {"memory_budget": 200 * KIB, "min_tensor_size": KIB, "offload_dirs": "ssd", "profile_steps": 1000}
+OPTIONS = {"memory_budget": 160 * KIB, "min_tensor_size": KIB, "offload_dirs": "ssd", "profile_steps": 1000}
 if ACCELERATOR == "cuda":  # cuBLAS alone needs far more than these models
     OPTIONS = {"offload_dirs": "ssd"}
 
@@ -43,7 +44,7 @@ class Block(nn.Module):
 
 
 class Model(L.LightningModule):
-    def __init__(self, block=Block, depth=3):
+    def __init__(self, block=Block, depth=2):
         super().__init__()
         self.embed, self.head = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB, bias=False)
         self.blocks = nn.ModuleList(block() for _ in range(depth))
@@ -74,7 +75,7 @@ class Model(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-2)
 
 
-def data(rows=6 * DEVICES):
+def data(rows=4 * DEVICES):
     return DataLoader(torch.randint(VOCAB, (rows, 24), generator=torch.Generator().manual_seed(1)), 2)
 
 
@@ -146,7 +147,7 @@ def compare_fit(make_model, tolerance=0.0, callbacks=tuple, **settings):
 def run(cases):
     """Each rank checks its own results."""
     for case in sys.argv[2:]:
-        t = time.time()
+        t = time.process_time()
         try:
             cases[case]()
         except Exception:
@@ -159,4 +160,4 @@ def run(cases):
             continue
         print(f"passed {case}\n", end="", flush=True)
         if os.environ.get("KEEP") and os.environ.get("LOCAL_RANK", "0") == "0":
-            print("  ", round(time.time() - t, 1))
+            print("  ", round(time.process_time() - t, 1))

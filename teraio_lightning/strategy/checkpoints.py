@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import tempfile
 import zipfile
@@ -25,8 +26,9 @@ def local_path(path: str | Path) -> Path | None:
 
 def mapped_empty(shape: torch.Size, dtype: torch.dtype, directory: Path) -> torch.Tensor:
     """A tensor in a nameless file, so that it needs disk space in place of RAM."""
-    if not shape.numel():
+    if shape.numel() * dtype.itemsize < mmap.PAGESIZE:
         return torch.empty(shape, dtype=dtype, device="cpu")
+    directory.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=directory, prefix=".teraio-") as file:
         # Otherwise a full disk would be a SIGBUS at some later write.
         os.posix_fallocate(file.fileno(), 0, shape.numel() * dtype.itemsize)
@@ -43,7 +45,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 class StreamingCheckpointIO(TorchCheckpointIO):
-    """Owns no state. A remote file is read into RAM, by Lightning."""
+    """Reading a remote file is left to Lightning, which does so into RAM."""
 
     @override
     def save_checkpoint(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ def export(
     *,
     model: torch.nn.Module | str | Path | None = None,
     attribute: str | None = None,
+    weights_only: bool = True,
 ) -> None:
     """Writes a checkpoint as one ordinary file or, given `model`, as a folder for `from_pretrained`.
 
@@ -35,6 +36,7 @@ def export(
             configuration are used.
         attribute: Where the LightningModule keeps that model, such as "student". Needed only if it has
             several that match.
+        weights_only: As in `torch.load`. False runs any code in the checkpoint.
     """
     if dist.is_initialized() and dist.get_rank():
         return
@@ -43,27 +45,33 @@ def export(
     target = Path(destination).expanduser()
     if target.is_dir() if model is None else target.is_file():
         raise ConfigError(f"{target} is a {'directory' if model is None else 'file'}. Choose another name.")
-    if model is None:
-        StreamingCheckpointIO().save_checkpoint(_read(checkpoint, target.parent, lambda entry: True), target)
+    empty = None if model is None else _without_weights(model)
+    try:
+        contents = _read(checkpoint, target.parent, weights_only, everything=empty is None)
+    except FileNotFoundError:
+        raise ConfigError(f"There is no checkpoint at {checkpoint}.") from None
+    except pickle.UnpicklingError as error:
+        raise ConfigError(
+            f"{checkpoint} is no checkpoint, or holds objects whose loading runs code. If you trust it, pass "
+            "weights_only=False or --no-weights-only."
+        ) from error
+    if empty is None:
+        StreamingCheckpointIO().save_checkpoint(contents, target)
         return
-    empty = _without_weights(model)
-    saved = _read(checkpoint, target.parent, lambda entry: entry == "state_dict")["state_dict"]
+    saved = contents.get("state_dict", {})
     weights = _weights_of(empty, {layout.canonical(name): value for name, value in saved.items()}, attribute)
     empty.load_state_dict(weights, assign=True)
-    empty.tie_weights()  # older checkpoints store a tied weight twice
     empty.save_pretrained(target, max_shard_size=_HUGGING_FACE_SHARD)
 
 
-def _read(checkpoint: str | Path, scratch: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
-    """Like any pickle, a checkpoint must come from someone trusted."""
+def _read(checkpoint: str | Path, scratch: Path, weights_only: bool, *, everything: bool) -> dict[str, Any]:
     if not loading.is_directory(checkpoint):
-        try:
-            return StreamingCheckpointIO().load_checkpoint(checkpoint, weights_only=False)
-        except FileNotFoundError:
-            raise ConfigError(f"There is no checkpoint at {checkpoint}.") from None
-    scratch.mkdir(parents=True, exist_ok=True)
+        return StreamingCheckpointIO().load_checkpoint(checkpoint, weights_only=weights_only)
     return loading.load_directory(
-        checkpoint, lambda _, saved: mapped_empty(saved.shape, saved.dtype, scratch), False, wanted
+        checkpoint,
+        lambda _, saved: mapped_empty(saved.shape, saved.dtype, scratch),
+        weights_only,
+        lambda entry: everything or entry == "state_dict",
     )
 
 

@@ -76,7 +76,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
             data_parallel_size=data_parallel_size, tensor_parallel_size=tensor_parallel_size, **kwargs
         )
         self._collectives: Collectives | None = None  # unless the model shards itself, or has one rank
-        self._buffers_are_stale = self._accumulating = False
+        self._buffers_are_stale = self._accumulating = self._may_number_by_model = False
 
     @classmethod
     @override
@@ -96,8 +96,17 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
         assert self.lightning_module is not None
         return self.lightning_module
 
+    @property
+    def _scratch(self) -> Path:
+        return self.config.directories(self.local_rank)[0]
+
     @override
     def _setup_model_and_more(self, trainer: Trainer) -> None:
+        self._collectives = None
+        if self.world_size > 1 and not modules.shards_itself(self._module):
+            self._collectives = open_collectives(self.root_device, self._timeout)
+        if self._layer_sync and self._collectives and trainer.state.fn == "fit":
+            self._layer_sync.apply(self._module)  # the base class ignores `sync_batchnorm`
         # The base class insists on this hook, because it would not shard by itself.
         has_hook = is_overridden("configure_model", self._module)
         with nullcontext() if has_hook else replaced(self._module, "configure_model", lambda: None):
@@ -106,33 +115,35 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
     @override
     def model_to_device(self) -> None:
         """Shards the model on the way, once its precision is set and before there are optimizers."""
-        module, mesh = self._module, self.device_mesh["data_parallel"]
-        self._collectives = None
-        if modules.shards_itself(module):
-            self._warn_of_unreduced_parameters()
-        elif self.world_size > 1:
-            self._collectives = open_collectives(self.root_device, self._timeout)
+        module = self._module
+        if self._collectives:
             modules.shard(module, self._collectives)
+        else:
+            self._warn_of_unreduced_parameters()
         with modules.moving_to(module, self.root_device):
             super().model_to_device()
-        modules.broadcast_buffers(module, None if self._collectives else mesh.get_group())
+        self._broadcast_buffers()
         self._buffers_are_stale = True
+
+    def _broadcast_buffers(self) -> None:
+        mesh = self._collectives.mesh if self._collectives else self.device_mesh["data_parallel"]
+        modules.broadcast_buffers(self._module, mesh.get_group())
 
     def _warn_of_unreduced_parameters(self) -> None:
         named = self._module.named_parameters()
         name = next((name for name, p in named if p.requires_grad and not isinstance(p, DTensor)), None)
         if name and self.device_mesh["data_parallel"].size() > 1:
             rank_zero_warn(
-                f"configure_model leaves {name} unsharded, so its gradient is not averaged and each rank trains "
-                "its own. Pass its module to fully_shard too, or leave all sharding to teraio_fsdp."
+                f"configure_model leaves {name} unsharded, so its gradient is not averaged and each rank "
+                "trains its own. Pass its module to fully_shard too, or leave sharding to teraio_fsdp."
             )
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
-        for optimizer in self.optimizers if self._collectives else ():
-            assert self._collectives is not None
-            optimizers.prepare(optimizer, self._collectives)
+        if self._collectives:
+            for optimizer in self.optimizers:
+                optimizers.prepare(optimizer, self._collectives)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +166,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
     def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Buffers follow rank 0's whenever they would in DDP."""
         if self._collectives and self._buffers_are_stale and self._module.trainer.state.fn == "fit":
-            modules.broadcast_buffers(self._module)
+            self._broadcast_buffers()
         self._buffers_are_stale = False
         with modules.ending_forwards():
             return step(*args, **kwargs)
@@ -204,6 +215,8 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
                 self._collectives.wait_for_all(Barrier(Reason.END_OF_RUN))
         finally:
             super().teardown()
+        if self._layer_sync and self._collectives and self._module.trainer.state.fn == "fit":
+            self._layer_sync.revert(self._module)
 
     @property
     @override
@@ -235,8 +248,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
         if path and is_default and self._save_distributed_checkpoint:
             saving.save_directory(checkpoint, path, self._module, self.optimizers)
         else:
-            scratch = self.config.directories(self.local_rank)[0]
-            saving.save_file(checkpoint, filepath, self.checkpoint_io, storage_options, scratch)
+            saving.save_file(checkpoint, filepath, self.checkpoint_io, storage_options, self._scratch)
 
     @override
     def load_checkpoint(
@@ -246,10 +258,16 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
         materialize(self._module, self.root_device)
         self._adopt()
         path = self.broadcast(checkpoint_path)
+        self._may_number_by_model = False
         if loading.is_directory(path):
             fitting = self._module.trainer.state.fn == "fit"
-            return loading.load_shards(path, self._module, self.root_device, weights_only, optimizers=fitting)
-        return self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+            return loading.load_shards(
+                path, self._module, self.root_device, self._scratch, weights_only, optimizers=fitting
+            )
+        checkpoint = self.checkpoint_io.load_checkpoint(path, weights_only=weights_only)
+        # The base class writes a plain dictionary, where others write the module's ordered one.
+        self._may_number_by_model = type(checkpoint.get("state_dict")) is dict
+        return checkpoint
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -258,10 +276,11 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states = [
-            optimizers.laid_out_for(optimizer, loading.in_optimizer_order(state, optimizer, self._module))
-            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
-        ]
+        states = []
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            if self._may_number_by_model:
+                state = loading.in_optimizer_order(state, optimizer, self._module)
+            states.append(optimizers.laid_out_for(optimizer, state))
         Strategy.load_optimizer_state_dict(self, {"optimizer_states": states})
         self._adopt()
 

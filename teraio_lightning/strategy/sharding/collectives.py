@@ -79,7 +79,7 @@ class Collectives:
         self._gradients: dict[int, torch.Tensor] = {}
         self._reducing: list[tuple[Shard, torch.Tensor, dist.Work | None]] = []
         if Collectives.current is None:
-            private.before_collectives(_answer_before_collective)
+            private.before_collectives(answer_before_collective)
             atexit.register(_answer_before_exit)
         Collectives.current = self
 
@@ -166,7 +166,7 @@ class Collectives:
     def _communicating(self) -> Iterator[None]:
         if not self.is_open:
             raise ConfigError(
-                "This model is sharded over a process group that has been destroyed. Load it from a checkpoint."
+                "The process group that this model is sharded over is gone. Load it from a checkpoint."
             )
         self._busy = True
         try:
@@ -186,10 +186,12 @@ class Collectives:
     def _all_gather(self, shard: Shard) -> tuple[torch.Tensor, dist.Work | None]:
         if not shard.shape:
             return shard.local.clone(), None
-        ranks, count = self.mesh.size(), self._rows_a_rank(shard)
-        local = _padded(shard.local.to(self.device), count)
-        padded = local.new_empty((count * ranks, *shard.shape[1:]))
-        return padded, private.all_gather_single(_real(padded), _real(local), async_op=self.overlap)
+        count = self._rows_a_rank(shard)
+        padded = shard.local.new_empty((count * self.mesh.size(), *shard.shape[1:]), device=self.device)
+        # Not from the shard itself: the runtime would take it for changed, and write it to disk again.
+        mine = rows_of(padded, self.mesh)
+        mine[: len(shard.local)].copy_(shard.local)
+        return padded, private.all_gather_single(_real(padded), _real(mine), async_op=self.overlap)
 
     def _reduce_scatter(self, shard: Shard) -> None:
         ranks, gradient = self.mesh.size(), self._gradients.pop(shard.key, None)
@@ -235,7 +237,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _answer_before_collective(ranks: int) -> None:
+def answer_before_collective(ranks: int) -> None:
     if Collectives.current:
         Collectives.current.answer_before_collective(ranks)
 

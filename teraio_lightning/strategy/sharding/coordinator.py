@@ -89,6 +89,6 @@ def _check_alike(barriers: list[Barrier]) -> None:
         if abs(other.total - first.total) > _ROUNDING * first.norm:
             raise ConfigError(
                 f"Ranks 0 and {rank} write different values to a parameter or its gradient, of which "
-                'teraio_fsdp keeps only one copy. Seed all ranks alike or broadcast the values, or use "teraio", '
-                "where each rank has its own copy."
+                "teraio_fsdp keeps only one copy. Seed all ranks alike or broadcast the values, or use "
+                'strategy="teraio", where each rank has its own copy.'
             )

@@ -62,7 +62,7 @@ class Copy:
 
 
 class Call:
-    """Owns the whole tensors of one call. Autograd saves references to their shards, and gathers them again."""
+    """Owns the whole tensors of one call. Autograd saves references to them, and backward gathers again."""
 
     _running: ClassVar[list[Call]] = []
 
@@ -93,7 +93,7 @@ class Call:
         with private.without_overrides():
             if shard.parameter is not None and shard.parameter.requires_grad:
                 # Even without gradients: this may be the forward of a custom function that has the parameter.
-                attached = _attach(shard.parameter, whole)
+                attached = _attach_to_parameter(shard.parameter, whole)
         if attached is None or not (differentiable and torch.is_grad_enabled()):
             with private.outside_autograd():
                 attached = GatheredParameter(whole, requires_grad=False)
@@ -141,7 +141,7 @@ def _parameter_version(shard: Shard) -> int:
         return 0 if shard.parameter is None else private.version_of(shard.parameter)
 
 
-@torch.compiler.disable
+@private.not_compiled
 def _pack(tensor: torch.Tensor) -> _Reference | tuple[torch.Tensor, int]:
     for call in reversed(Call._running):
         if (copy := call.copy_behind(tensor)) and not copy.changed:
@@ -151,7 +151,7 @@ def _pack(tensor: torch.Tensor) -> _Reference | tuple[torch.Tensor, int]:
     return tensor.detach(), private.version_of(tensor)
 
 
-@torch.compiler.disable
+@private.not_compiled
 def _unpack(saved: _Reference | tuple[torch.Tensor, int]) -> torch.Tensor:
     if isinstance(saved, _Reference):
         if saved.shard.parameter is None or _parameter_version(saved.shard) == saved.version:
@@ -165,19 +165,26 @@ def _unpack(saved: _Reference | tuple[torch.Tensor, int]) -> torch.Tensor:
 
 
 class _Attach(torch.autograd.Function):
-    """Passes a gathered tensor's gradient to its parameter whole, so hooks and `autograd.grad` see it as in DDP."""
+    """Passes a gathered tensor's gradient on whole, so that hooks and `autograd.grad` see it as in DDP."""
 
     @staticmethod
     def forward(context: Any, parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
         context.set_materialize_grads(False)  # an unused parameter keeps no gradient
-        return GatheredParameter(whole, requires_grad=False)
+        return GatheredParameter(whole.detach(), requires_grad=False)
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
         return gradient, None
 
 
-def _attach(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
+def attach(leaf: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """`whole`, with its gradient going to `leaf`."""
+    with private.without_overrides(), private.outside_autograd(), torch.enable_grad():
+        attached: torch.Tensor = _Attach.apply(leaf, whole)  # type: ignore[no-untyped-call]
+    return attached
+
+
+def _attach_to_parameter(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
     if private.has_accumulation_hooks(parameter):
         raise ConfigError(ACCUMULATION_HOOKS)
 
@@ -186,8 +193,7 @@ def _attach(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
             parameter.shard.collectives.add_gradient(parameter.shard, gradients[0].detach())
         return (None,)
 
-    with private.outside_autograd(), torch.enable_grad():
-        attached: torch.Tensor = _Attach.apply(parameter, whole)
+    attached = attach(parameter, whole)
     accumulator: Any = attached.grad_fn.next_functions[0][0]  # type: ignore[union-attr]
     if "teraio" not in accumulator.metadata:
         accumulator.metadata["teraio"] = accumulator.register_prehook(divert)

@@ -1,13 +1,14 @@
 """What a sharded checkpoint holds: the directory of Lightning's `ModelParallelStrategy`, and an outline.
 
-`torch.distributed.checkpoint` stores each tensor under its path in the checkpoint, joined by dots. Optimizer `i`
-is at `optimizer_i`, with its state keyed by parameter name. All else is in `meta.pt`. Paths lose empty containers,
-the types of keys and ties, so `meta.pt` also has an outline of those entries, with tensors on the meta device.
+`torch.distributed.checkpoint` stores each tensor under its path in the checkpoint, joined by dots. Optimizer
+`i` is at `optimizer_i`, with its state keyed by parameter name. All else is in `meta.pt`. Paths lose ties,
+empty containers and the types of keys, so `meta.pt` also outlines those entries, with meta tensors.
 """
 
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -20,6 +21,10 @@ from teraio_lightning.torch_private import storage_of
 META_FILE = "meta.pt"
 OUTLINE = "teraio_outline"
 OPTIMIZER = "optimizer_"
+
+
+def is_optimizer(entry: object) -> bool:
+    return re.fullmatch(rf"{OPTIMIZER}\d+", str(entry)) is not None
 
 
 def map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, path: str = "") -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import os
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from teraio_lightning.errors import ConfigError
+from teraio_lightning.strategy.checkpoints import mapped_empty
 from teraio_lightning.strategy.sharding import layout, private
 from teraio_lightning.strategy.sharding.collectives import rows_of
 from teraio_lightning.strategy.sharding.optimizers import laid_out_like
@@ -62,32 +64,33 @@ def load_shards(
     path: str | Path,
     module: torch.nn.Module,
     device: torch.device,
+    scratch: Path,
     weights_only: bool | None,
     *,
     optimizers: bool,
 ) -> dict[str, Any]:
-    """Each rank reads only its part of the optimizers' state, and of the weights that are sharded already."""
+    """Each rank reads only its part of the optimizers' state, and of what `configure_model` sharded."""
     parameters = {layout.canonical(name): p for name, p in module.named_parameters(remove_duplicate=False)}
     assert dist.group.WORLD is not None
     world = DeviceMesh.from_group(dist.group.WORLD, device.type)
 
     def allocate(path: str, saved: torch.Tensor) -> torch.Tensor:
         entry, _, name = path.partition(".")
-        is_state = entry.startswith(layout.OPTIMIZER)
-        like = parameters.get(
-            name.removeprefix("state.").rpartition(".")[0] if is_state else layout.canonical(name)
-        )
-        if like is None or torch.nn.parameter.is_lazy(like) or like.shape != saved.shape or not saved.dim():
-            return torch.empty_like(saved, device=device if saved.dim() else "cpu")
-        if isinstance(like, DTensor) and not isinstance(like, ShardedTensor):
+        is_state = layout.is_optimizer(entry)
+        name = name.removeprefix("state.").rpartition(".")[0] if is_state else layout.canonical(name)
+        like = parameters.get(name)
+        fits = like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == saved.shape
+        if fits and isinstance(like, DTensor) and not isinstance(like, ShardedTensor):
             return torch.empty_like(like, dtype=saved.dtype)
         if not is_state:  # hooks and callbacks get whole weights, as from an ordinary checkpoint
-            return torch.empty_like(saved, device=device)
+            return mapped_empty(saved.shape, saved.dtype, scratch)
+        if not fits or not saved.dim():
+            return torch.empty_like(saved, device=device if saved.dim() else "cpu")
         local = torch.empty_like(rows_of(saved, world), device=device)
         return private.wrap_local(DTensor, local, world, placement_for(saved.shape), saved.shape)
 
     return load_directory(
-        path, allocate, weights_only, lambda entry: optimizers or not entry.startswith(layout.OPTIMIZER)
+        path, allocate, weights_only, lambda entry: optimizers or not layout.is_optimizer(entry)
     )
 
 
@@ -105,15 +108,24 @@ def model_state(saved: dict[str, Any], module: torch.nn.Module) -> dict[str, Any
 def in_optimizer_order(
     saved: dict[str, Any], optimizer: Optimizer, module: torch.nn.Module
 ) -> dict[str, Any]:
-    """`ModelParallelStrategy`'s single files number parameters as the model lists them, and sort each group."""
+    """`ModelParallelStrategy`'s files number parameters as the model lists them, and sort each group."""
     numbers = {parameter: number for number, parameter in enumerate(module.parameters())}
     groups = [[numbers.get(p, -1) for p in group["params"]] for group in optimizer.param_groups]
     if [sorted(group) for group in groups] != [group["params"] for group in saved["param_groups"]]:
         return saved
-    keys, order = layout.keys_of(saved), [number for group in groups for number in group]
-    # Where the numbers fit either scheme, the order of the state tells: the optimizer made it in its own.
-    if keys == list(range(len(keys))) and list(saved["state"]) != [n for n in order if n in saved["state"]]:
-        return saved
+    keys, state = layout.keys_of(saved), saved["state"]
+    if keys == list(range(len(keys))):
+        # An ordinary file has these numbers too. Its shapes then fit, and its state is in the groups' order.
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        shapes_fit = all(
+            value.shape in (parameters[key].shape, ())
+            for key in state
+            for value in state[key].values()
+            if isinstance(value, torch.Tensor)
+        )
+        in_model_order = list(state) == [number for group in groups for number in group if number in state]
+        if not in_model_order or (shapes_fit and list(state) == sorted(state)):
+            return saved
     regrouped = [group | {"params": mine} for group, mine in zip(saved["param_groups"], groups, strict=True)]
     return _numbered(saved | {"param_groups": regrouped})
 
@@ -139,8 +151,7 @@ def _outline_from_paths(url: str) -> dict[str, Any]:
 
 
 def _read(targets: dict[str, Any], url: str) -> None:
-    import torch.distributed.checkpoint as dcp  # slow to import
-
+    dcp: Any = importlib.import_module("torch.distributed.checkpoint")  # slow, and untyped
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load(targets, storage_reader=private.checkpoint_reader(url), no_dist=True)

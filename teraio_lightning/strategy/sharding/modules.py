@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.strategy.blocks import repeated_blocks
 from teraio_lightning.strategy.sharding import private
-from teraio_lightning.strategy.sharding.collectives import Collectives
+from teraio_lightning.strategy.sharding.collectives import Collectives, answer_before_collective
 from teraio_lightning.strategy.sharding.gathering import ACCUMULATION_HOOKS, Call, Copy, gather_all
 from teraio_lightning.strategy.sharding.tensor import (
     ReplacedParameter,
@@ -41,7 +41,7 @@ def shard(module: nn.Module, collectives: Collectives) -> None:
     whole = {
         name: parameter
         for name, parameter in module.named_parameters()
-        if not isinstance(parameter, ShardedTensor) and name not in ignored
+        if not isinstance(parameter, (ShardedTensor, ReplacedParameter)) and name not in ignored
     }
     _check(module, whole)
     for parameter in whole.values():
@@ -59,10 +59,11 @@ def shard(module: nn.Module, collectives: Collectives) -> None:
             child.register_forward_hook(_after_forward, always_call=True)
 
 
-def broadcast_buffers(module: nn.Module, group: dist.ProcessGroup | None = None) -> None:
+def broadcast_buffers(module: nn.Module, group: dist.ProcessGroup) -> None:
     ignored = private.names_that_ddp_ignores(module)
     buffers = [b for name, b in module.named_buffers() if name not in ignored and not isinstance(b, DTensor)]
-    if buffers:
+    if buffers and group.size() > 1:
+        answer_before_collective(group.size())
         private.broadcast_coalesced(buffers, group)
 
 
@@ -114,7 +115,7 @@ def _check(module: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
     for name, child in module.named_modules():
         if isinstance(child, (nn.Embedding, nn.EmbeddingBag)) and child.max_norm is not None:
             raise ConfigError(
-                f"With max_norm, each rank changes other rows of {name}, of which teraio_fsdp keeps one copy. "
+                f"With max_norm, each rank changes other rows of {name}, but teraio_fsdp keeps one copy. "
                 'Call weight.renorm_ in on_train_batch_end instead, or use strategy="teraio".'
             )
 
@@ -155,7 +156,7 @@ def _installed(slots: list[_Slot], values: list[Any]) -> Iterator[None]:
                 table[name] = parameter
 
 
-@torch.compiler.disable
+@private.not_compiled
 def _before_forward(module: nn.Module, _: Any) -> None:
     """Gives kernels and compiled code real tensors, and lets one request serve a whole block."""
     stack, copies = ExitStack(), list[Copy]()
@@ -170,11 +171,11 @@ def _before_forward(module: nn.Module, _: Any) -> None:
         stack.enter_context(_installed(slots, [wholes[parameter.shard] for _, _, parameter in slots]))
 
 
-@torch.compiler.disable
+@private.not_compiled
 def _after_forward(module: nn.Module, *_: Any) -> None:
     if not _forwards or _forwards[-1][0] is not module:  # an earlier hook raised
         return
-    _, stack, copies = _forwards.pop()
+    stack, copies = _forwards.pop()[1:]
     stack.close()
     for copy in copies:
         # A write needs all ranks, so one that changed nothing, as when cuDNN flattens weights, is left out.

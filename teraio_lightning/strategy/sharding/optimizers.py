@@ -19,7 +19,7 @@ from teraio_lightning.strategy.sharding.collectives import Collectives
 from teraio_lightning.strategy.sharding.coordinator import Barrier, Reason
 from teraio_lightning.strategy.sharding.tensor import ReplacedParameter, ShardedTensor, on_shards, split
 
-# Their update of one element depends on no other. Any other optimizer sees whole tensors, and keeps whole state.
+# Their update of one element depends on no other. Others see whole tensors, and keep whole state.
 _ELEMENTWISE = frozenset(
     inspect.unwrap(kind.step)
     for kind in (

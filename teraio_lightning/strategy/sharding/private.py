@@ -6,7 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 _D = TypeVar("_D", bound=DTensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 # Renamed in torch 2.13.
 all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -28,8 +29,13 @@ _COLLECTIVES = ("all", "barrier", "broadcast", "gather", "monitored_barrier", "r
 without_overrides: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
 
 
+def not_compiled(function: _F) -> _F:
+    """`torch.compiler.disable`, without importing the compiler yet."""
+    return cast(_F, torch._disable_dynamo(function))
+
+
 def before_collectives(notify: Callable[[int], None]) -> None:
-    """Calls `notify` with the number of ranks. `torch.distributed`'s functions all end in a group's method."""
+    """Tells `notify` how many ranks take part. `torch.distributed`'s functions end in a group's methods."""
 
     def notifying(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -69,7 +75,7 @@ def set_data(tensor: DTensor, source: DTensor) -> None:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` true."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -125,12 +131,11 @@ def has_plain_storage(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
 
 
-def broadcast_coalesced(tensors: list[torch.Tensor], group: dist.ProcessGroup | None) -> None:
+def broadcast_coalesced(tensors: list[torch.Tensor], group: dist.ProcessGroup) -> None:
     """From the group's first rank, in buckets. Unlike `broadcast`, it takes any layout."""
-    group = group or dist.group.WORLD
     with outside_autograd():
         # Through `data`, so that a graph which saved a buffer stays valid.
-        dist._broadcast_coalesced(group, [tensor.data for tensor in tensors], 1 << 20, 0)  # type: ignore[arg-type]
+        torch._C._distributed_c10d._broadcast_coalesced(group, [t.data for t in tensors], 1 << 20, 0)
 
 
 def checkpoint_reader(url: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import shutil
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,8 +24,7 @@ from teraio_lightning.strategy.sharding.tensor import ShardedTensor
 def save_directory(
     checkpoint: dict[str, Any], path: Path, module: torch.nn.Module, optimizers: Sequence[Optimizer]
 ) -> None:
-    import torch.distributed.checkpoint as dcp  # slow to import
-
+    dcp: Any = importlib.import_module("torch.distributed.checkpoint")  # slow, and untyped
     _check_replaceable(path)
     rest = dict(checkpoint)
     for index, state in enumerate(rest.pop("optimizer_states", ())):
@@ -32,7 +32,7 @@ def save_directory(
     stored = {
         key: rest.pop(key)
         for key, value in list(rest.items())
-        if key == "state_dict" or key.startswith(layout.OPTIMIZER) or _has_shards(value)
+        if key == "state_dict" or layout.is_optimizer(key) or _has_shards(value)
     }
     placeholders: dict[Hashable, torch.Tensor] = {}
 
@@ -73,9 +73,8 @@ def save_file(
         if not isinstance(tensor, DTensor):
             return tensor
         if (key := layout.identity_of(name, tensor)) not in wholes:
-            gathered, wholes[key] = tensor.detach().full_tensor(), tensor
+            gathered, wholes[key] = tensor.full_tensor().detach(), tensor
             if dist.get_rank() == 0:
-                scratch.mkdir(parents=True, exist_ok=True)
                 wholes[key] = mapped_empty(tensor.shape, tensor.dtype, scratch).copy_(gathered)
         return wholes[key]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from teraio_lightning.strategy.sharding import private
 from teraio_lightning.strategy.sharding.collectives import Collectives, Shard, rows_of
 from teraio_lightning.strategy.sharding.coordinator import Barrier, Reason
-from teraio_lightning.strategy.sharding.gathering import Call, Copy, Geometry
-from teraio_lightning.torch_private import tree_leaves, tree_map
+from teraio_lightning.strategy.sharding.gathering import Call, Copy, Geometry, attach
+from teraio_lightning.torch_private import tree_leaves
 
 # These need no values. Of the properties, only `_VIEW_PROPERTIES`, `data` and `grad` do.
 _METADATA = frozenset(
@@ -38,7 +38,7 @@ _on_shards = _left_alone = False
 
 @contextmanager
 def on_shards(enabled: bool = True) -> Iterator[None]:
-    """Sharded tensors are ordinary DTensors meanwhile. For code that all ranks run alike, behind a barrier."""
+    """Sharded tensors are plain DTensors meanwhile. For code that all ranks run alike, behind a barrier."""
     global _on_shards
     outer, _on_shards = _on_shards, enabled
     try:
@@ -79,7 +79,7 @@ def split(whole: torch.Tensor, mesh: DeviceMesh, device: torch.device) -> torch.
 class ShardedTensor(DTensor):
     """A parameter, its `data` or its gradient, of which this rank owns one `Shard`.
 
-    A function of it gathers it first and returns ordinary tensors. What the function wrote goes back to the shard.
+    A function of it gathers it first and returns ordinary tensors. What it wrote goes back to the shard.
     """
 
     shard: Shard
@@ -116,7 +116,7 @@ class ShardedTensor(DTensor):
             self.shard.local.copy_(rows_of(whole, self.device_mesh))
 
     def rebind(self, other: ShardedTensor) -> None:
-        """Takes the other's shard. Aliases made earlier keep the old one, as they would keep the old memory."""
+        """Takes the other's shard. Earlier aliases keep the old one, as they would keep the old memory."""
         if self.shard.parameter is self:
             self.shard.parameter, other.shard.parameter = None, self
         private.set_data(self, other)
@@ -167,12 +167,10 @@ class ReplacedParameter(nn.Parameter):
     sharded: ShardedTensor
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        args, kwargs = tree_map(
-            lambda leaf: leaf.sharded if type(leaf) is cls else leaf, (args, kwargs or {})
-        )
+        args, kwargs = _map_arguments(lambda x: x.sharded if type(x) is cls else x, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -219,7 +217,7 @@ def _barrier(shard: Shard, *values: object) -> None:
     shard.collectives.wait_for_all(Barrier(Reason.WRITE_TO_PARAMETERS, shard.key, total, norm))
 
 
-@torch.compiler.disable
+@private.not_compiled
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = getattr(func, "__name__", "")
     if _left_alone and name in ("to", "cpu", "__set__"):
@@ -277,7 +275,8 @@ def _call_on_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         if type(leaf) is ReplacedParameter:
             leaf = leaf.sharded
         if type(leaf) is DTensor:  # as the optimizer's state is
-            whole = leaf.full_tensor().clone()
+            with private.outside_autograd() if torch.is_inference_mode_enabled() else nullcontext():
+                whole = leaf.full_tensor().clone()
             others.append((leaf, whole))
             return whole
         if type(leaf) not in (ShardedTensor, _View):
@@ -287,6 +286,8 @@ def _call_on_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
             copies[id(source)] = call.gather(source.shard, differentiable=source is source.shard.parameter)
         whole = copies[id(source)].whole
         stand_in = leaf.geometry.view(whole.detach()) if type(leaf) is _View else whole
+        if leaf is not source.shard.parameter and leaf.requires_grad and torch.is_grad_enabled():
+            stand_in = attach(leaf, stand_in)  # as after `detach().requires_grad_()`
         originals[id(stand_in)] = leaf, stand_in
         return stand_in
 
@@ -316,11 +317,11 @@ def _call_on_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
             if private.version_of(whole):
                 other.copy_(distribute_tensor(whole, other.device_mesh, other.placements, src_data_rank=None))
                 result = other if result is whole else result
-        return tree_map(publish, result) if type(result) in (list, tuple) else publish(result)
+        return _map_arguments(publish, result)
 
 
 def _map_arguments(function: Callable[[Any], Any], value: Any) -> Any:
-    """`tree_map` would turn a `torch.Size` into a tuple, and miss the bounds of a slice."""
+    """`tree_map` is slower, and would open a `torch.Size` or any class that was registered with it."""
     if type(value) in (list, tuple):
         return type(value)(_map_arguments(function, item) for item in value)
     if type(value) is dict:
