@@ -32,7 +32,8 @@ class Collectives:
                     self._holds.add(
                         inputs + outputs,
                         work.is_completed,
-                        ends_by_itself=op.name.startswith(_SELF_COMPLETING),
+                        ends_by_itself=op.name.startswith(_SELF_COMPLETING)
+                        or any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(args)),
                     )
         elif op.name.startswith("_c10d_functional") and "wrap_tensor" not in op.name:
             results = outputs or inputs

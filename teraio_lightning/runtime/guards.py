@@ -31,6 +31,7 @@ from teraio_lightning.torch_private import (
 
 # A raw pointer is for a kernel that is about to be launched, perhaps after a few allocations.
 _POINTER_LIFETIME = 16  # operators
+_OPERATORS_ONLY = ("torch.", "teraio_lightning.")  # their custom functions launch no kernels of their own
 
 
 @contextmanager
@@ -80,7 +81,7 @@ def _wrap(original: Callable[..., Any], guard: Callable[..., Any]) -> Callable[.
 
 def _with_guarded_forward(kind: type, guards: _Guards, name: str) -> Any:
     found = type.__getattribute__(kind, name)
-    if name != "forward" or kind.__module__.startswith("torch.") or torch.compiler.is_compiling():
+    if name != "forward" or kind.__module__.startswith(_OPERATORS_ONLY) or torch.compiler.is_compiling():
         return found
 
     def guard(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +172,7 @@ class _Guards:
     def custom_function(self, kind: type, received: Callable[[], Any]) -> Iterator[None]:
         """Its kernels may be invisible, so what it receives, saved or allocates stays until it returns."""
         engine = self._engine
-        if kind.__module__.startswith("torch.") or engine.busy or engine.passive:
+        if kind.__module__.startswith(_OPERATORS_ONLY) or engine.busy or engine.passive:
             yield
             return
         running = [True]
