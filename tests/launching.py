@@ -19,8 +19,8 @@ def assert_passed(output, cases, ranks):
     assert not list(Path().glob("ssd*/*"))
 
 
-def with_lightning(*cases, accelerator="cpu", devices=2, ranks=None):
-    done = run_python(SCRIPT, accelerator, *cases, DEVICES=str(devices), **loopback())
+def with_lightning(*cases, accelerator="cpu", devices=2, ranks=None, script=SCRIPT):
+    done = run_python(script, accelerator, *cases, DEVICES=str(devices), **loopback())
     assert_passed(done.stdout, cases, ranks or devices)
 
 

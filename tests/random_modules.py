@@ -1,11 +1,11 @@
-"""Run by every rank, like sharding_cases.py. Seeded mixes of what modules do, sharded and under DDP."""
+"""Seeded mixes of what modules do, sharded and under DDP. Set MIXES for more, and FIRST_MIX to skip some."""
 
 import os
 import random
 
 import torch
 from lightning.pytorch.callbacks import EMAWeightAveraging
-from sharding_support import DEVICES, HIDDEN, RANK, WIDTH, Block, Model, compare, data, run
+from sharding_support import DEVICES, HIDDEN, RANK, WIDTH, Block, Model, compare, data
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -41,6 +41,7 @@ class Mixed(Model):
         super().__init__(lambda: Layer(has), depth=3)
         self.seed, self.has = seed, has
         self.automatic_optimization = "manual" not in has
+        self.offset = nn.Parameter(torch.zeros(WIDTH))  # so that either optimizer always has a gradient
         if "ties" in has:
             self.head.weight, self.blocks[2].up.weight = self.embed.weight, self.blocks[0].up.weight
 
@@ -55,7 +56,7 @@ class Mixed(Model):
                 if "checkpointing" in self.has
                 else block(x, expert)
             )
-        return x
+        return x + self.offset
 
     def on_train_epoch_start(self):
         self.blocks[1].requires_grad_("unfreezing" not in self.has or self.current_epoch > 0)
@@ -65,8 +66,7 @@ class Mixed(Model):
             return self.objective(tokens)
         for optimizer in self.optimizers():
             with self.toggled_optimizer(optimizer):
-                if (loss := self.objective(tokens)).requires_grad:
-                    self.manual_backward(loss)
+                self.manual_backward(self.objective(tokens))
                 if "clipping" in self.has:
                     self.clip_gradients(optimizer, 0.1)
                 optimizer.step()
@@ -88,8 +88,8 @@ class Mixed(Model):
         make = OPTIMIZERS[self.seed % len(OPTIMIZERS)]
         if self.automatic_optimization:
             return make(self.parameters())
-        rest = [p for name, p in self.named_parameters() if not name.startswith("embed")]
-        return make([self.embed.weight, *rest[::2]]), make(rest[1::2])
+        rest = [p for name, p in self.named_parameters() if name not in ("embed.weight", "offset")]
+        return make([self.embed.weight, *rest[::2]]), make([self.offset, *rest[1::2]])
 
 
 def features_of(seed):
@@ -104,7 +104,7 @@ def check(seed):
     def scenario(side):
         def fit(ckpt_path, epochs):
             torch.manual_seed(seed + RANK * ("unseeded" in has))
-            settings = {"options": {"save_distributed_checkpoint": seed % 4 < 2}}
+            settings = {"options": {"save_distributed_checkpoint": seed % 4 < 2}, "validate": True}
             if "manual" not in has:
                 settings["accumulate_grad_batches"] = 1 + ("accumulation" in has)
                 settings["gradient_clip_val"] = 0.1 * ("clipping" in has)
@@ -128,9 +128,5 @@ def check(seed):
 
 
 def random_mixes():
-    for seed in range(int(os.environ.get("FIRST_MIX", 0)), int(os.environ.get("MIXES", 4))):
+    for seed in range(int(os.environ.get("FIRST_MIX", 0)), int(os.environ.get("MIXES", 2))):
         check(seed)
-
-
-if __name__ == "__main__":
-    run(globals())

@@ -1,4 +1,4 @@
-"""Run by every rank, like sharding_cases.py. `save_for_other_sizes` leaves files for later runs."""
+"""Checkpoints of sharded models. Every rank runs these, through run_sharding_cases.py."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
-from sharding_support import DEVICES, WIDTH, Model, Side, assert_equal, compare, data, run, whole
+from sharding_support import DEVICES, WIDTH, Model, Side, assert_equal, compare, data, whole
 from torch import nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
@@ -97,7 +97,9 @@ def weights_only_and_partial_checkpoints():
 
     def scenario(side):
         saver = ModelCheckpoint(side.path("best"), monitor="val_loss", mode="max", save_weights_only=True)
-        first = side.fit(model := Adapter(), callbacks=[saver], enable_checkpointing=True, max_epochs=2)
+        first = side.fit(
+            model := Adapter(), callbacks=[saver], enable_checkpointing=True, max_epochs=2, validate=True
+        )
         side.last.save_checkpoint(side.path("partial"))
         side.last.validate(model, data(), ckpt_path="best", verbose=False)
         assert not model.head.weight.cpu().equal(first[0]["head.weight"])
@@ -128,7 +130,7 @@ class Bucket(LocalFileSystem):
 def urls_and_paths_in_use():
     fsspec.register_implementation("bucket", Bucket)
     side = Side(sharded=True)
-    side.fit(Model())
+    saved, _, _ = side.fit(Model(depth=1))
     trainer, urls = side.last, ["bucket://runs/one.ckpt", f"file://{Path.cwd()}/two.ckpt"]
     for url in urls * 2:
         trainer.save_checkpoint(url)
@@ -138,8 +140,9 @@ def urls_and_paths_in_use():
         Path("notes/mine").write_text("kept")
     dist.barrier()
     assert Path("remote/runs/one.ckpt").is_file() and not list(Path().glob("*:"))
-    results = [side.fit(Model(), url, max_epochs=2) for url in (*urls, "bucket://uploaded")]
-    assert_equal(results[1:], results[:2])
+    for url in (*urls, "bucket://uploaded"):
+        side.trainer(limit_val_batches=0).validate(model := Model(depth=1), data(), ckpt_path=url)
+        assert_equal(whole(model.state_dict()), saved)
     with pytest.raises(ConfigError, match="holds no checkpoint"):
         trainer.save_checkpoint("notes")
     with pytest.raises(OSError):  # on every rank
@@ -228,7 +231,3 @@ def rank_zero_reads_the_model_after_the_others_have_ended():
     if side.last.is_global_zero:
         torch.save(model.state_dict(), "state.pt")
         assert_equal(torch.load("state.pt", "cpu"), expected)
-
-
-if __name__ == "__main__":
-    run(globals())

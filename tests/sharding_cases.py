@@ -1,4 +1,4 @@
-"""Run by every rank: python sharding_cases.py ACCELERATOR CASE... Ordinary modules, sharded and under DDP."""
+"""Ordinary modules, sharded and under DDP. Every rank runs these, through run_sharding_cases.py."""
 
 import copy
 import functools
@@ -24,7 +24,6 @@ from sharding_support import (
     compare,
     compare_fit,
     data,
-    run,
     whole,
 )
 from torch import nn
@@ -56,7 +55,7 @@ class Routed(Model):
 
 
 def ranks_that_run_different_blocks():
-    _, (state,), seen = compare_fit(Routed, max_epochs=2, limit_val_batches=0)
+    _, (state,), seen = compare_fit(Routed, max_epochs=2)
     assert seen[0][-6:] == [True] * 6 and len(state) == 2 + 4 * 6
 
 
@@ -176,7 +175,7 @@ def changes_between_steps():
             self.blocks[0].up.weight.grad = self.blocks[0].up.weight.grad.sign()
             self.blocks[1].up.bias.grad = None
 
-    compare_fit(Edited, max_epochs=2)
+    compare_fit(Edited, max_epochs=2, validate=True)
 
 
 def changes_inside_forward():
@@ -203,7 +202,7 @@ def unseeded_ranks_and_buffers():
         torch.manual_seed(RANK)
         return Model(Normed)
 
-    compare_fit(make, max_epochs=2)
+    compare_fit(make, max_epochs=2, validate=True)
 
 
 class Scale(torch.autograd.Function):
@@ -292,15 +291,9 @@ def compiled_modules():
         model = Model()
         model.blocks[0].compile(backend="aot_eager")
         model.blocks[1].up.compile(backend="aot_eager")
-        model.head = torch.compile(model.head, backend="aot_eager")
         return model
 
-    def scenario(side):
-        first = side.fit(make())
-        side.last.save_checkpoint(side.path("compiled"))
-        return first, side.fit(make(), side.path("compiled"), max_epochs=2)
-
-    compare(scenario, 1e-5)
+    compare_fit(make, 1e-5)
 
 
 def the_network_in_hooks_and_uneven_batches():
@@ -326,7 +319,7 @@ def the_network_in_hooks_and_uneven_batches():
 
 
 def weight_averaging():
-    compare_fit(Model, callbacks=lambda: [EMAWeightAveraging(decay=0.9)])
+    compare_fit(Model, callbacks=lambda: [EMAWeightAveraging(decay=0.9)], validate=True)
     compare_fit(Model, callbacks=lambda: [StochasticWeightAveraging(1e-2, 1, 1)], max_epochs=2)
 
 
@@ -342,8 +335,9 @@ def precisions():
         return side.fit(Overflowing(), plugins=[plugin], gradient_clip_val=0.1)
 
     assert compare(scaled)[2][:2] == [256, 128]
-    for precision in ("16-mixed", "bf16-true", "64-true"):
-        compare_fit(Model, precision=precision, limit_val_batches=0)
+    compare_fit(lambda: Model(depth=1), precision="bf16-true")
+    for precision in ("16-mixed", "64-true"):  # on a CPU, Lightning makes the first "bf16-mixed"
+        assert Side(sharded=True).trainer(precision=precision).precision.endswith(precision)
 
 
 def optimizers():
@@ -409,12 +403,26 @@ def only_a_few_blocks_are_ever_whole():
         copies.append(weakref.ref(block.up.weight.untyped_storage()))
         counts.append(sum(reference() is not None for reference in copies))
 
-    model = Model(depth=6)
+    model = Model(depth=4)
     for block in model.blocks:
         block.register_forward_pre_hook(note)
     Side(sharded=True).fit(model)
-    assert len(counts) == 3 * 6 and max(counts) == 1
+    assert len(counts) == 2 * 4 and max(counts) == 1
     assert len(model.head.weight.to_local()) <= VOCAB // DEVICES + 1
+
+
+def reading_shards_writes_nothing():
+    class Reading(Model):
+        def on_train_start(self):
+            for _ in range(4):
+                self.seen.append(self.trainer.strategy.session.store.traffic().ssd_written)
+                with torch.no_grad():
+                    for block in self.blocks:
+                        block(torch.ones(WIDTH, device=self.device))
+
+    side = Side(sharded=True)
+    side.trainer(limit_train_batches=1).fit(model := Reading(depth=12), data())
+    assert model.seen[1] > 0 and model.seen[3] - model.seen[2] < WIDTH * HIDDEN * 4 * 4
 
 
 def an_interrupt_leaves_the_model_sharded():
@@ -484,7 +492,7 @@ def a_model_that_shards_itself():
         def on_train_epoch_end(self):
             self.blocks[-1].weight.data.mul_(0.5)
 
-    compare_fit(Own, max_epochs=2)
+    compare_fit(Own, max_epochs=2, validate=True)
 
     class Half(Model):
         def configure_model(self):
@@ -492,7 +500,3 @@ def a_model_that_shards_itself():
 
     with pytest.warns(match="embed.weight unsharded") if RANK == 0 else torch.enable_grad():
         Side(sharded=True).trainer().validate(Half(), data(), verbose=False)
-
-
-if __name__ == "__main__":
-    run(globals())

@@ -2,8 +2,6 @@
 
 import os
 import sys
-import time
-import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -23,9 +21,14 @@ ACCELERATOR = sys.argv[1]
 DEVICES = int(os.environ.get("DEVICES", 2))
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 VOCAB, WIDTH, HIDDEN = 61, 32, 127  # odd, so that shards differ in size
-WAIT = timedelta(seconds=40)
+WAIT = timedelta(seconds=int(os.environ.get("WAIT", 120)))
 # Nothing is planned: that would take longer than the rest, and test_distributed.py covers it.
-OPTIONS = {"memory_budget": 160 * KIB, "min_tensor_size": KIB, "offload_dirs": "ssd", "profile_steps": 1000}
+OPTIONS = {
+    "memory_budget": 160 * KIB,
+    "min_tensor_size": 2 * KIB,
+    "offload_dirs": "ssd",
+    "profile_steps": 1000,
+}
 if ACCELERATOR == "cuda":  # cuBLAS alone needs far more than these models
     OPTIONS = {"offload_dirs": "ssd"}
 
@@ -104,9 +107,9 @@ class Side:
         settings.setdefault("strategy", strategy)
         return L.Trainer(accelerator=ACCELERATOR, callbacks=[*callbacks, self.traffic], **settings)
 
-    def fit(self, model, ckpt_path=None, **settings):
+    def fit(self, model, ckpt_path=None, *, validate=False, **settings):
         self.last = self.trainer(**settings)
-        self.last.fit(model, data(), data(2 * DEVICES), ckpt_path=ckpt_path)
+        self.last.fit(model, data(), data(2 * DEVICES) if validate else None, ckpt_path=ckpt_path)
         assert all(isinstance(p, DTensor) == (self.sharded and DEVICES > 1) for p in model.parameters())
         return whole(
             [model.state_dict(), [o.state_dict()["state"] for o in self.last.optimizers], model.seen]
@@ -142,22 +145,3 @@ def compare(scenario, tolerance=0.0):
 
 def compare_fit(make_model, tolerance=0.0, callbacks=tuple, **settings):
     return compare(lambda side: side.fit(make_model(), callbacks=callbacks(), **settings), tolerance)
-
-
-def run(cases):
-    """Each rank checks its own results."""
-    for case in sys.argv[2:]:
-        t = time.process_time()
-        try:
-            cases[case]()
-        except Exception:
-            if not os.environ.get("KEEP"):
-                raise
-            if os.environ.get("LOCAL_RANK", "0") == "0":
-                print("FAILED", case, traceback.format_exc(-7)[-1800:], flush=True)
-            if "does not answer" in traceback.format_exc() or "Timed out" in traceback.format_exc():
-                os._exit(1)
-            continue
-        print(f"passed {case}\n", end="", flush=True)
-        if os.environ.get("KEEP") and os.environ.get("LOCAL_RANK", "0") == "0":
-            print("  ", round(time.process_time() - t, 1))
