@@ -1,4 +1,4 @@
-"""Shards a model over two devices with FSDP2, and offloads what is idle on each."""
+"""Shards a model over two devices, and offloads what is idle on each."""
 
 import lightning as L
 from language_model import QUIET, CausalLM, Progress, Text
