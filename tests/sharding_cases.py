@@ -287,10 +287,17 @@ def gradient_penalties_and_checkpointing():
 
 
 def compiled_modules():
+    class Tied(Model):
+        def forward(self, tokens):
+            return self.logits(self.body(self.embed(tokens)))
+
+        @torch.compile(backend="aot_eager")
+        def logits(self, x):
+            return F.linear(self.head(x).tanh() @ self.head.weight, self.embed.weight)
+
     def make():
-        model = Model()
+        model = Tied(depth=1)
         model.blocks[0].compile(backend="aot_eager")
-        model.blocks[1].up.compile(backend="aot_eager")
         return model
 
     compare_fit(make, 1e-5)

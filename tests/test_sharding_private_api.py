@@ -79,6 +79,7 @@ def test_tables_of_modules_and_tensors():
 
 
 def test_optimizers_choose_foreach_by_a_list_of_types():
+    private.allow_foreach(ShardedTensor)
     assert ShardedTensor in _foreach_supported_types
     assert "_foreach_supported_types" in str(_names_in(_default_to_fused_or_foreach.__code__))
 

@@ -104,6 +104,11 @@ def allow_foreach(kind: type) -> None:
     importlib.import_module("torch.optim.optimizer")._foreach_supported_types.append(kind)
 
 
+def keep_out_of_graphs(*kinds: type) -> None:
+    """`torch.compile` then breaks its graph where it meets one, instead of tracing its base class."""
+    importlib.import_module("torch._dynamo.config").nontraceable_tensor_subclasses.update(kinds)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

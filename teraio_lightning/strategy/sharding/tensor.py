@@ -63,6 +63,8 @@ def open_collectives(device: torch.device, timeout: timedelta | None) -> Collect
     if current and current.is_open and current.device == device:
         current.failed = False
         return current
+    private.allow_foreach(ShardedTensor)
+    private.keep_out_of_graphs(ShardedTensor, _View, ReplacedParameter)
     return Collectives(device, timeout, _accumulate)
 
 
@@ -178,9 +180,6 @@ class ReplacedParameter(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.sharded.__reduce_ex__(protocol)
-
-
-private.allow_foreach(ShardedTensor)
 
 
 def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
