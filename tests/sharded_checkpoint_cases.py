@@ -72,7 +72,7 @@ def resuming_and_exporting():
         return results
 
     compare(scenario)
-    assert not list(Path().glob("sharded-*/.*"))
+    assert not [*Path("sharded-directory").glob(".*"), *Path("sharded-file").glob(".*")]
 
 
 def weights_only_and_partial_checkpoints():

@@ -342,7 +342,7 @@ def precisions():
         return side.fit(Overflowing(), plugins=[plugin], gradient_clip_val=0.1)
 
     assert compare(scaled)[2][:2] == [256, 128]
-    compare_fit(lambda: Model(depth=1), precision="bf16-true")
+    compare_fit(lambda: Model(depth=3), precision="bf16-true")
     for precision in ("16-mixed", "64-true"):  # on a CPU, Lightning makes the first "bf16-mixed"
         assert Side(sharded=True).trainer(precision=precision).precision.endswith(precision)
 
