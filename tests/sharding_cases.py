@@ -223,7 +223,6 @@ def unusual_parameters_and_layers():
             super().__init__(depth=1)
             self.temperature = nn.Parameter(torch.tensor(0.1))
             self.single = nn.Parameter(torch.ones(1, WIDTH, dtype=torch.float64))
-            self.phase = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
             self.order = nn.Parameter(torch.randperm(WIDTH), requires_grad=False)
             self.gains = nn.ParameterList(torch.ones(WIDTH) for _ in range(2))
             self.chain = nn.Sequential(
@@ -238,11 +237,7 @@ def unusual_parameters_and_layers():
             self.listed = [p for p in self.parameters() if p.requires_grad]
 
         def body(self, x):
-            x = (
-                self.chain(self.blocks[0].forward(x))[..., self.order]
-                * self.single.float()
-                * self.phase.abs()
-            )
+            x = self.chain(self.blocks[0].forward(x))[..., self.order] * self.single.float()
             x = self.recurrent(Scale.apply(x, self.gains[0]))[0] * self.listed[0].exp()
             return self.normed(self.conv(self.attention(x, x, x)[0]))
 
@@ -368,7 +363,7 @@ def optimizers():
         optim.RMSprop,
     ]
     sharded += [functools.partial(optim.AdamW, **{kind: True}) for kind in ("foreach", "fused")]
-    others = [optim.Adafactor, optim.Rprop, functools.partial(optim.LBFGS, max_iter=2), Trust]
+    others = [optim.Adafactor, optim.Rprop, functools.partial(optim.LBFGS, max_iter=2), Trust, optim.Adam]
 
     class Many(Model):
         """An optimizer for each layer."""
@@ -378,9 +373,14 @@ def optimizers():
             self.automatic_optimization = False
             for layer in self.blocks:
                 layer.scalar = nn.Parameter(torch.tensor(1.5))
+                layer.uneven = nn.Parameter(torch.rand(3, 1))
+            self.blocks[-1].phases = nn.Parameter(torch.randn(3, dtype=torch.complex64))
 
         def body(self, x):
-            return functools.reduce(lambda x, layer: x + layer(x).tanh() * layer.scalar, self.blocks, x)
+            x = x * self.blocks[-1].phases.abs().mean()
+            return functools.reduce(
+                lambda x, layer: x + layer(x).tanh() * layer.scalar * layer.uneven.mean(), self.blocks, x
+            )
 
         def training_step(self, tokens, batch_idx):
             self.zero_grad()

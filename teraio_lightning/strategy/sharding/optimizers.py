@@ -48,10 +48,10 @@ def laid_out_for(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str,
     parameters = dict(
         zip(indices, (p for group in optimizer.param_groups for p in group["params"]), strict=False)
     )
-    state = dict(saved["state"])
+    state, elementwise = dict(saved["state"]), _is_elementwise(optimizer)
     for index, parameter in parameters.items():
         if isinstance(state.get(index), dict):
-            whole = isinstance(parameter, ShardedTensor) and not _is_elementwise(optimizer)
+            whole = isinstance(parameter, ShardedTensor) and not elementwise
             state[index] = _state_like(state[index], None if whole else parameter)
     return saved | {"state": state}
 
@@ -79,7 +79,9 @@ def _state_like(state: dict[str, Any], parameter: torch.Tensor | None) -> dict[s
 
 
 def _is_elementwise(optimizer: optim.Optimizer) -> bool:
-    return inspect.unwrap(type(optimizer).step) in _ELEMENTWISE
+    # Complex parameters are updated through a real view, which DTensor may turn into a copy.
+    has_complex = any(p.is_complex() for group in optimizer.param_groups for p in group["params"])
+    return inspect.unwrap(type(optimizer).step) in _ELEMENTWISE and not has_complex
 
 
 def _follow_replacements(optimizer: optim.Optimizer) -> None:
@@ -105,13 +107,15 @@ def _on_shards(method: Callable[..., Any], collectives: Collectives) -> Callable
     def wrapper(optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         _follow_replacements(optimizer)
         collectives.wait_for_all(barrier)
-        for parameter, state in optimizer.state.items():  # Adagrad and `load_state_dict` make whole state
-            if any(type(value) is torch.Tensor and name not in _COUNTERS for name, value in state.items()):
-                state.update(_state_like(state, parameter))
+        elementwise = _is_elementwise(optimizer)  # groups may have been added
+        misplaced = torch.Tensor if elementwise else DTensor  # Adagrad and `load_state_dict` make whole state
+        for parameter, state in optimizer.state.items():
+            if any(type(value) is misplaced and name not in _COUNTERS for name, value in state.items()):
+                state.update(_state_like(state, parameter if elementwise else None))
         args = tuple(functools.partial(on_whole, value) if callable(value) else value for value in args)
         if callable(kwargs.get("closure")):
             kwargs["closure"] = functools.partial(on_whole, kwargs["closure"])
-        with on_shards(), implicit_replication():
+        with on_shards(elementwise), implicit_replication():
             return method(*args, **kwargs)
 
     return wrapper

@@ -308,7 +308,8 @@ def _call_on_whole(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         result = func(*args, **kwargs)
         if _writes_unversioned(func):
             first = tree_leaves(args[0] if args else kwargs)
-            torch.autograd.graph.increment_version([leaf for leaf in first if id(leaf) in originals])
+            ours = {*originals, *(id(whole) for _, whole in others)}
+            torch.autograd.graph.increment_version([leaf for leaf in first if id(leaf) in ours])
         for gathered in copies.values():
             if gathered.changed:
                 ShardedTensor.wrap(gathered.shard).write(gathered.whole)
