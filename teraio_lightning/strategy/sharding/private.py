@@ -31,7 +31,7 @@ without_overrides: Callable[[], AbstractContextManager[Any]] = torch._C.DisableT
 
 def not_compiled(function: _F) -> _F:
     """`torch.compiler.disable`, without importing the compiler yet."""
-    return cast(_F, torch._disable_dynamo(function))
+    return cast(_F, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def before_collectives(notify: Callable[[int], None]) -> None:
