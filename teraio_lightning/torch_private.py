@@ -244,6 +244,12 @@ def raw_kernels() -> Iterator[None]:
         yield
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Called from compiled code, it and all that it calls run as they are."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
 class OperatorMode(TorchDispatchMode):
     """A dispatch mode under which compiled regions stay compiled and arrive as one operator."""
 
@@ -255,10 +261,7 @@ class OperatorMode(TorchDispatchMode):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # type: ignore[no-untyped-call]
         # Keeps dynamo out of the handler for free; the default wrapper costs microseconds a call.
-        skip = eval_frame._FrameAction.SKIP
-        eval_frame.set_code_exec_strategy(
-            cls.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(skip, skip)
-        )
+        never_compile(cls.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

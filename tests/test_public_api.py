@@ -219,6 +219,18 @@ def test_a_small_source_may_be_written_by_any_route(made):
         assert_same_bits(result, base())
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("state", [dropped, pending])
+def test_reads_at_a_graph_break(state):
+    @torch.compile(backend="eager")
+    def read(tensor):
+        return ctypes.string_at(tensor.data_ptr(), 64), tensor.tolist(), tensor[0, 0].item()
+
+    with open_session(memory_budget="64MiB", min_tensor_size=64) as session:
+        for _ in range(2):
+            assert read(state(session)[0]) == ((base() * 2).numpy().tobytes(), (base() * 2).tolist(), 0.125)
+
+
 def test_a_pointer_outlasts_an_operator_that_is_split():
     with open_session(memory_budget="1MiB", min_tensor_size=64) as session:
         tensor, others = base(), [torch.ones(20_000, device=ACCELERATOR) for _ in range(40)]

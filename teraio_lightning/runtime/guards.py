@@ -23,6 +23,7 @@ from teraio_lightning.torch_private import (
     FunctionBase,
     Storage,
     forward_class,
+    never_compile,
     parts_of,
     raw_kernels,
     saved_tensors_of,
@@ -93,6 +94,7 @@ def _wrap(original: Callable[..., Any], guard: Callable[..., Any]) -> Callable[.
             return original(*args, **kwargs)
         return guard(original, *args, **kwargs)
 
+    never_compile(wrapper)  # or, after a graph break, it would take itself to be compiling
     return wrapper
 
 
