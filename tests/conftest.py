@@ -35,6 +35,7 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(runs, items)
     # The long tests go first, so that no worker is left alone with them at the end.
     long = (
+        "test_sharding",
         "test_distributed",
         "test_pretrained",
         "test_opinfo",

@@ -469,6 +469,16 @@ def refusals():
     refused("Rank 0: write to parameters. Rank 1: collective", on_train_start=on_rank_zero)
 
 
+def a_link_that_sharding_breaks_is_reported():
+    class Resetting(Model):
+        def on_train_start(self):
+            self.original = torch.full((VOCAB, WIDTH), 0.01, device=self.device)
+            self.head.weight.data = self.original
+
+    with pytest.warns(UserWarning, match="Assign a clone"):
+        Side(sharded=True).fit(Resetting(depth=1))
+
+
 def batch_norm_is_synchronised_on_request():
     """Only that it is converted: `SyncBatchNorm` does not train on a CPU."""
 

@@ -8,7 +8,6 @@ import warnings
 from contextlib import ExitStack
 from itertools import islice
 
-import pytest
 import torch
 from support import ROOT, bits, evict_everything, open_session
 from torch.utils._pytree import tree_leaves, tree_map_only

@@ -26,7 +26,7 @@ from teraio_lightning.strategy.offloading import Offloading
 from teraio_lightning.strategy.sharding import loading, modules, optimizers, saving
 from teraio_lightning.strategy.sharding.collectives import Collectives
 from teraio_lightning.strategy.sharding.coordinator import Barrier, Reason
-from teraio_lightning.strategy.sharding.tensor import open_collectives
+from teraio_lightning.strategy.sharding.tensor import open_collectives, warn_of_broken_links
 
 
 class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
@@ -82,7 +82,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(
-            "teraio_fsdp", cls, description="FSDP2 with idle tensors offloaded", override=True
+            "teraio_fsdp", cls, description="Shards the model and offloads idle tensors", override=True
         )
 
     @override
@@ -189,6 +189,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
                 run_backward(*args, **kwargs)
             if self._collectives:
                 self._collectives.wait_for_all(Barrier(Reason.END_OF_BACKWARD))
+                warn_of_broken_links()
 
         # `post_backward` would be too late for `on_after_backward`.
         with replaced(self.precision_plugin, "backward", run_and_reduce):
@@ -258,7 +259,7 @@ class TeraIOFSDPStrategy(Offloading, ModelParallelStrategy):
         materialize(self._module, self.root_device)
         self._adopt()
         path = self.broadcast(checkpoint_path)
-        self._may_number_by_model = False
+        self._may_number_by_model, self._loss = False, None
         if loading.is_directory(path):
             fitting = self._module.trainer.state.fn == "fit"
             return loading.load_shards(

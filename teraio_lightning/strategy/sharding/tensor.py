@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ from teraio_lightning.strategy.sharding import private
 from teraio_lightning.strategy.sharding.collectives import Collectives, Shard, rows_of
 from teraio_lightning.strategy.sharding.coordinator import Barrier, Reason
 from teraio_lightning.strategy.sharding.gathering import Call, Copy, Geometry, attach
-from teraio_lightning.torch_private import tree_leaves
+from teraio_lightning.torch_private import Storage, storage_of, tree_leaves
 
 # These need no values. Of the properties, only `_VIEW_PROPERTIES`, `data` and `grad` do.
 _METADATA = frozenset(
@@ -34,6 +36,7 @@ _VIEW_PROPERTIES = frozenset(("T", "mT", "H", "mH", "real", "imag"))
 _ROW_WISE = frozenset(("clamp_", "copy_", "div_", "fill_", "mul_", "zero_"))
 
 _on_shards = _left_alone = False
+_assigned: WeakSet[Storage] = WeakSet()  # to a parameter's `data`, since the last backward pass
 
 
 @contextmanager
@@ -359,6 +362,20 @@ def _set_data(tensor: ShardedTensor, value: torch.Tensor) -> None:
         value = value.source
     if type(value) is not ShardedTensor or value.shard is not tensor.shard:
         tensor.rebind(_sharded_like(tensor, value))
+        if type(value) in (torch.Tensor, nn.Parameter):
+            _assigned.add(storage_of(value))
+
+
+def warn_of_broken_links() -> None:
+    """Called before an update, which under DDP would also change what was assigned to a `data`."""
+    if _assigned:
+        _assigned.clear()
+        warnings.warn(
+            "A tensor that was assigned to a parameter's .data is still in use. Under DDP it would change "
+            "with the parameter from now on; teraio_fsdp has made a copy, so it does not. Assign a clone(), "
+            "or use copy_(), to get the same result under both.",
+            stacklevel=2,
+        )
 
 
 def _get_grad(tensor: ShardedTensor) -> torch.Tensor | None:
