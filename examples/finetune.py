@@ -10,7 +10,7 @@ from language_model import QUIET, CausalLM, Progress, Text, digest
 from teraio_lightning import PlanReport, TeraIOError, TeraIOStrategy
 
 
-def main(kind: type[CausalLM] = CausalLM, description: str | None = __doc__, budget: str = "576MiB") -> None:
+def main(kind: type[CausalLM] = CausalLM, description: str | None = __doc__, budget: str = "768MiB") -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("text", nargs="?", type=Path, help="default: the Python language reference")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from teraio_lightning.runtime.cuda_launcher import CudaLauncher
 from teraio_lightning.runtime.deferred_update import DeferredUpdate
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.launcher import Launch, launch_on_cpu
-from teraio_lightning.runtime.operators import KNOWN, PLAIN_TENSORS, Operator, describe
+from teraio_lightning.runtime.operators import KNOWN, PLAIN_TENSORS, Operator, describe, grows_storage
 from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.replay import Replay
@@ -44,14 +44,6 @@ def direct_access(*tensors: torch.Tensor, action: Callable[[], Any] = tuple) -> 
 
 
 _DIRECT_ACCESS = Operator(direct_access)
-
-
-def _grows_storage(
-    tensor: torch.Tensor, storage: Storage, offset: int, size: list[int], stride: Sequence[int] = ()
-) -> bool:
-    """Takes the arguments of `set_`."""
-    extent = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=False)) if stride else prod(size)
-    return all(size) and (offset + extent) * tensor.itemsize > storage.nbytes()
 
 
 class Engine(OperatorMode):
@@ -247,6 +239,8 @@ class Engine(OperatorMode):
             if replay.position in replay.sources_at and self._held_results is None:
                 call = self.recomputer.capture(op, args, kwargs, replay.sources_at[replay.position])
 
+        if recorders and self.device.runs_ahead:  # compaction is no part of the operator's time
+            self.room.expect_allocation(growth)
         start = self.device.stamp() if recorders else None
         given = sum([block.size for block in inputs])
         result = self._launch(op, args, kwargs, given, growth)
@@ -328,7 +322,7 @@ class Engine(OperatorMode):
             inputs = table.gather(tree_leaves((args, kwargs)), untracked)
             return inputs, inputs, untracked
         inputs = table.gather((*args, *kwargs.values()) if kwargs else args, untracked)
-        if op.name == "aten.set_.source_Storage_storage_offset" and _grows_storage(*args):
+        if op.name == "aten.set_.source_Storage_storage_offset" and grows_storage(*args):
             grown = [block] if (block := table.find(args[1])) else []
             return inputs + grown, inputs + grown, untracked
         if not op.written:

@@ -66,7 +66,7 @@ def _run_on_meta(op: Operator, args: tuple[Any, ...], kwargs: tuple[tuple[str, A
     if not op.name.startswith("aten.") or not (given or "device" in options):
         return None  # it could really run, and draw random numbers or worse
     try:
-        result = op.kernel(*inputs, **options)
+        result = op.func(*inputs, **options)
     except Exception:  # no meta kernel, or one that needs the data
         return None
     made = [storage_of(leaf) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]

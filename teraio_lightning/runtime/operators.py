@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -48,7 +49,15 @@ _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "set_", "resize_", "normal_
 _PER_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 # Changed in place although the schema does not say so.
-_STATISTICS = ("running_mean", "running_var", "reserve", "reserveSpace", "workspace", "found_inf")
+_STATISTICS = (
+    "running_mean",
+    "running_var",
+    "reserve",
+    "reserveSpace",
+    "workspace",
+    "found_inf",
+    "dropout_state",
+)
 
 
 class Operator:
@@ -128,6 +137,18 @@ class Operator:
             later = self.replayable or self.changes_elements or base == "_foreach_sqrt"
             for form in {self, self.quick}:
                 form.kernel = with_dispatch_state(form.kernel, full_name, autocast=not later)
+
+
+def grows_storage(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    offset: int,
+    size: list[int],
+    stride: Sequence[int] = (),
+) -> bool:
+    """Takes the arguments of `set_`."""
+    extent = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=False)) if stride else prod(size)
+    return all(size) and (offset + extent) * tensor.itemsize > storage.nbytes()
 
 
 # By id, which is far cheaper than an operator's own hash. Each entry keeps its operator alive.

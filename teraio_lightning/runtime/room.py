@@ -72,7 +72,7 @@ class Room:
         self._compactor: Compactor | None = None
         self._ranking: list[Block] = []
         self._ranked_at = -_RANKING_LIFETIME
-        self._warned = False
+        self._warned = self._repacking = False
 
     def start_compacting(self) -> None:
         allocator = self.residency.device.allocator
@@ -269,16 +269,38 @@ class Room:
         """Repeats an attempt that the allocator refused, with less in memory each time."""
         if allocator := self.residency.device.allocator:
             allocator.check_free_memory()
-        wanted = int(self.budget * _WRITE_AHEAD)
+        wanted, repacked = int(self.budget * _WRITE_AHEAD), False
         while True:
             self.check_device()
             freed = self._free_up_to(wanted)
+            if not freed and not (repacked or self._repacking):
+                freed = repacked = True
+                self._repack_inputs()
             try:
                 return attempt()
             except torch.OutOfMemoryError as error:
                 if not freed:
                     raise self.out_of_memory(what) from error
             wanted *= 2
+
+    def _repack_inputs(self) -> None:
+        """The running operator's own inputs are all that is left, and lie in each other's way."""
+        table = self.table
+        inputs = [
+            b for b in table.blocks.values() if b.tick == table.tick and b.state in (RESIDENT, ARRIVING)
+        ]
+        table.tick += 1
+        self._repacking = True
+        try:
+            self._free_up_to(self.budget)
+            self.residency.device.trim()
+            for block in table.blocks.values():
+                block.tick += block.tick == table.tick - 1
+            self.prepare(inputs, 0)
+        finally:
+            self._repacking = False
+        for block in inputs:  # the operator may be about to write to it
+            self.residency.changed(block)
 
     def out_of_memory(self, what: str, *, compiled: bool = False) -> BudgetError:
         advice = " Compile the model's blocks one by one instead." if compiled else ""

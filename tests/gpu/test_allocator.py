@@ -11,7 +11,7 @@ import pytest
 import torch
 from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
 from lightning.pytorch.loggers import CSVLogger
-from support import MIB, Side, open_session
+from support import MIB, Side, evict_everything, open_session
 
 from teraio_lightning import BudgetError, OffloadMonitor
 from teraio_lightning.runtime.compaction import Compactor
@@ -212,6 +212,19 @@ def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
         kept = fill_the_budget()
         torch.manual_seed(0)
         assert torch.equal(hungry(filled(0.01), 150 * MIB).cpu(), expected) and refusals()[0] and kept
+
+
+def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
+    @torch.library.custom_op("teraio_tests::increment_all", mutates_args=["tensors"])
+    def increment_all(tensors: list[torch.Tensor], workspace: int) -> None:
+        torch.empty(workspace, dtype=torch.uint8, device="cuda")
+        torch._foreach_add_(tensors, 1)
+
+    with session(host_memory=0) as opened:
+        tensors = [filled(2) for _ in range(100)][::10]  # each keeps a page of 20 MiB from being given back
+        increment_all(tensors, 150 * MIB)
+        evict_everything(opened)
+        assert refusals()[0] and all(holds(tensor, 1) for tensor in tensors)
 
 
 def test_what_eviction_cannot_cure_names_the_budget():
