@@ -100,7 +100,13 @@ def deferred_update():
             (DDPStrategy(), TeraIOStrategy, Uneven),
             (stock_fsdp(), TeraIOFSDPStrategy, Sharded),
         ):
-            _, watch = compare(stock, ours(**OPTIONS, recompute=False), model, count=5, gradient_clip_val=0.5)
+            _, watch = compare(
+                stock,
+                ours(**OPTIONS, recompute=False, defer_update=True),
+                model,
+                count=5,
+                gradient_clip_val=0.5,
+            )
             assert watch.session.engine.deferred.done
 
 

@@ -10,7 +10,7 @@ from teraio_lightning.config import OPTIONS
 def test_every_row_of_the_compatibility_table_names_a_test():
     defined = {
         name
-        for path in ROOT.glob("tests/test_*.py")
+        for path in ROOT.glob("tests/**/test_*.py")
         for name in re.findall(r"def (test_\w+)", path.read_text())
     }
     rows = [

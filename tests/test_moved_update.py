@@ -128,7 +128,11 @@ def deferred(scenario, **options):
 
 
 @pytest.mark.parametrize("flavour", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
-def test_deferred_with_clipping_and_validation(flavour):
+def test_deferred_with_clipping_and_validation(flavour, quick_operators, monkeypatch):
+    monkeypatch.setattr(
+        "teraio_lightning.runtime.pilot._PATIENCE", 99
+    )  # a step that is recorded defers nothing
+
     def scenario(side):
         model = Model(optimizer=partial(torch.optim.AdamW, **flavour), tied=True, depth=2)
         settings = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "val_check_interval": 8}

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from support import QUIET
 
 from teraio_lightning import torch_private as private
+from teraio_lightning.runtime.operators import describe
 
 
 @pytest.mark.parametrize("swap", [private.swap_memory, private._swap_fields])
@@ -69,6 +70,10 @@ def test_operators():
     mm, x = torch.ops.aten.mm.default, torch.ones(2, 2)
     assert private.schema_of(mm).name == "aten::mm" and private.kernel_of(mm)(x, x).sum() == 8
     assert private.flops_of(mm, (x, x), {}, x) == 16
+
+
+def test_cudnns_dropout_state_counts_as_written():
+    assert "dropout_state" in [name for _, name in describe(torch.ops.aten._cudnn_rnn.default).written]
 
 
 def calls_of(name):

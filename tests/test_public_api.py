@@ -5,6 +5,7 @@ Each member is called with every argument list that stock PyTorch accepts, on a 
 
 import copy
 import ctypes
+import itertools
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -154,8 +155,7 @@ def pending(session):
     return tensor, other
 
 
-@pytest.fixture(scope="module")
-def expected():
+def stock_cases():
     """The first two argument lists that stock PyTorch accepts for each member, and what it does with them."""
     cases = []
     with warnings.catch_warnings(action="ignore"):
@@ -178,14 +178,13 @@ def expected():
 ON_THE_CPU = [resident_with_a_copy, dropped, source_of_a_dropped_one, pending] if ACCELERATOR == "cpu" else []
 
 
-@pytest.mark.parametrize("state", [evicted, *ON_THE_CPU])
-def test_every_member(state, expected):
-    wrong = []
+def test_every_member():
+    wrong, cases = [], list(itertools.product([evicted, *ON_THE_CPU], stock_cases()))
     with (
         open_session(memory_budget="64MiB", min_tensor_size=64) as session,
         warnings.catch_warnings(action="ignore"),
     ):
-        for name, route, result, afterwards in expected:
+        for state, (name, route, result, afterwards) in cases:
             tensor, other = state(session)
             found = observed(name, route, tensor)
             session.engine.operators_run += 100  # ends the holds on pointers
@@ -193,7 +192,7 @@ def test_every_member(state, expected):
             if state is resident_with_a_copy:
                 evict_everything(session)
             if found != result or bits(other) != bits(base() * 4) or afterwards not in (None, bits(tensor)):
-                wrong.append(name)
+                wrong.append((state.__name__, name))
             session.engine.finish_update()
     assert not wrong
 

@@ -162,7 +162,7 @@ def test_compiled_blocks_stay_compiled():
         model = Model()
         for block in model.net.blocks:
             block.compile()
-        return side.fit(model, batches(4))
+        return side.fit(model, batches(4), precision="bf16-mixed")
 
     trace = compare(scenario, memory_budget=3 * MIB).session.pilot.training.trace
     names = [op.name for op in trace.ops]
