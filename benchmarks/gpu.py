@@ -1,0 +1,105 @@
+"""Trains Llamas on a GPU, or on the timed stand-in: stock with the whole card, then others within a budget.
+
+python benchmarks/gpu.py 1b-fits 3b-24g
+python benchmarks/gpu.py 3b-24g --methods stock teraio --deterministic   # also compares bits
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from gpu_row import METHODS, Job, train
+
+GIB = 1 << 30
+MIXED, CLIPPED = {"precision": "bf16-mixed"}, {"gradient_clip_val": 1.0}
+ACCUMULATED = MIXED | CLIPPED | {"accumulate_grad_batches": 4}
+# A 24 GB card's default budget is 21 GiB.
+CASES = {
+    "1b-fits": Job("1b", 4, 70 * GIB, MIXED, steps=12),
+    "1b-24g": Job("1b", 4, 21 * GIB, ACCUMULATED),
+    "3b-24g": Job("3b", 1, 21 * GIB, ACCUMULATED),
+    "3b-pure-24g": Job("3b", 4, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
+    "3b-fp32-24g": Job("3b", 1, 21 * GIB, {"accumulate_grad_batches": 2}),
+    "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
+}
+COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905
+STEADY_STEPS = 3
+
+
+def measure(job: Job) -> dict[str, Any]:
+    """In a process of its own, so that no row inherits another's memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "result.json")
+        process = multiprocessing.get_context("fork").Process(target=train, args=(job, output))
+        process.start()
+        process.join()
+        return json.loads(output.read_text()) if output.exists() else {"problem": "failed"}
+
+
+def seconds_of(result: dict[str, Any]) -> list[float]:
+    return [step["seconds"] for step in result["steps"][-STEADY_STEPS:]]
+
+
+def agreement(job: Job, result: dict[str, Any], stock: dict[str, Any]) -> str:
+    if not np.isfinite(stock["losses"]).all():  # the timed stand-in computes nothing
+        return ""
+    if (result["losses"], result["digest"]) == (stock["losses"], stock["digest"]):
+        return "same bits"
+    # The fastest attention kernels sum in no fixed order, so two stock runs differ too.
+    exact = job.deterministic and job.method == "teraio"
+    return "within 1%" if not exact and np.allclose(result["losses"], stock["losses"], 0.01) else "DIFFERS"
+
+
+def cells(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> list[str]:
+    if "problem" in result:
+        return [result["problem"], *[""] * (len(COLUMNS) - 3)]
+    seconds, steady = seconds_of(result), result["steps"][-STEADY_STEPS:]
+    return [
+        f"{job.tokens_a_step / median(seconds):,.0f}",
+        f"{median(seconds_of(stock)) / median(seconds):.0%}" if stock else "",
+        f"{median(seconds):.2f} ({min(seconds):.2f} to {max(seconds):.2f})",
+        f"{result['predicted']:.2f}" if "predicted" in result else "",
+        f"{max(step['peak'] for step in steady) / GIB:.1f}",
+        ", ".join(str(sum(step[key] for step in steady)) for key in ("ooms", "flushes")),
+        agreement(job, result, stock) if stock else "",
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--options", type=json.loads, default={}, help="teraio's, as JSON")
+    parser.add_argument("--job", type=json.loads, default={}, help="changes to the cases, as JSON")
+    parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--verbose", action="store_true", help="show each step")
+    settings = parser.parse_args()
+    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|", flush=True)
+    failed = False
+    for name in settings.cases:
+        stock = None
+        for method in settings.methods:
+            changes = {"method": method, "options": settings.options, "deterministic": settings.deterministic}
+            job = replace(CASES[name], **changes | settings.job)
+            result = measure(job)
+            if method == "stock" and "problem" not in result:
+                stock = result
+            row = cells(job, result, stock)
+            failed |= "failed" in row or "DIFFERS" in row
+            print("| " + " | ".join([name, method, *row]) + " |", flush=True)
+            for step in result.get("steps", ()) if settings.verbose else ():
+                print("   ", *(f"{key}={value:.3g}" for key, value in step.items()), flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,174 @@
+"""Trains once for gpu.py, and writes what it measured as JSON."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import sys
+import time
+import warnings
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from teraio_lightning import TeraIOStrategy
+
+METHODS = ("stock", "teraio", "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
+LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
+    "1b": (2048, 5632, 22, 32, 32, 32000),
+    "3b": (3072, 8192, 26, 24, 24, 32000),
+    "8b": (4096, 14336, 32, 32, 8, 128256),
+}
+SHAPE = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    rows: int
+    budget: int
+    trainer: dict[str, Any]
+    length: int = 2048
+    steps: int = 7
+    fused: bool = True
+    method: str = "stock"
+    deterministic: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def batches_a_step(self) -> int:
+        return int(self.trainer.get("accumulate_grad_batches", 1))
+
+    @property
+    def tokens_a_step(self) -> int:
+        return self.rows * self.length * self.batches_a_step
+
+
+class Module(L.LightningModule):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+
+    def configure_model(self) -> None:
+        shape = dict(zip(SHAPE.split(), LLAMAS[self.job.model], strict=True))
+        with torch.device("cuda"):
+            self.net = LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
+        if self.job.method.endswith("checkpointing"):
+            self.net.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+        saved_on_host = self.job.method == "fsdp-offload"
+        with torch.autograd.graph.save_on_cpu(pin_memory=True) if saved_on_host else nullcontext():
+            return self.net(tokens, labels=tokens).loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.job.fused or None)
+
+
+class Sharded(Module):
+    def configure_model(self) -> None:
+        super().configure_model()
+        mixed = self.job.trainer.get("precision") == "bf16-mixed"
+        policies = {
+            "offload_policy": CPUOffloadPolicy(),
+            "mp_policy": MixedPrecisionPolicy(torch.bfloat16 if mixed else None),
+        }
+        for module in [*self.net.model.layers, self.net]:
+            fully_shard(module, mesh=self.device_mesh["data_parallel"], **policies)
+
+    def configure_gradient_clipping(self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any) -> None:
+        """With one rank the shards are whole, and NCCL could not reduce a norm that is on the host."""
+        if gradient_clip_val:
+            gradients = [parameter.grad.to_local() for parameter in self.parameters()]
+            scale = gradient_clip_val / (torch.nn.utils.get_total_norm(gradients) + 1e-6)
+            torch._foreach_mul_(gradients, scale.clamp(max=1))
+
+
+class HostResident(ModelParallelStrategy):
+    def model_to_device(self) -> None:
+        """FSDP's CPU offload wants the shards left on the host, and buffers are on the GPU already."""
+
+
+class Probe(L.Callback):
+    """Times each optimizer step. Memory figures are PyTorch's."""
+
+    def __init__(self, job: Job, output: Path) -> None:
+        self.job, self.output = job, output
+        self.result: dict[str, Any] = {"losses": [], "steps": [], "digest": None}
+        self.measured: list[Any] = []
+
+    def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
+        if self.job.method == "teraio":
+            trainer.strategy.session.meter.listeners.append(self.measured.append)
+        else:
+            self.cap()
+        self.before = self.totals()
+
+    def cap(self) -> None:
+        if self.job.method != "stock":
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(self.job.budget / torch.cuda.mem_get_info()[1])
+            if torch.cuda.memory_allocated() > self.job.budget:
+                raise torch.OutOfMemoryError
+
+    def on_train_batch_end(self, trainer: L.Trainer, _: Any, outputs: Any, __: Any, index: int) -> None:
+        if (index + 1) % self.job.batches_a_step:
+            return
+        launched = time.perf_counter() - self.before["seconds"]
+        self.result["losses"].append(float(outputs["loss"]))  # waits for the card, as logging does
+        now = self.totals()
+        step = {key: now[key] - self.before[key] for key in now}
+        self.result["steps"].append(step | {"launched": launched, "peak": torch.cuda.max_memory_allocated()})
+        torch.cuda.reset_peak_memory_stats()
+        self.before = now
+
+    def totals(self) -> dict[str, float]:
+        stats = torch.cuda.memory_stats()
+        clocks = {"seconds": time.perf_counter(), "cpu": time.process_time()}
+        return clocks | {"ooms": stats["num_ooms"], "flushes": stats["num_alloc_retries"]}
+
+    def on_train_end(self, trainer: L.Trainer, model: L.LightningModule) -> None:
+        for step, measured in zip(self.result["steps"], self.measured, strict=False):
+            names = "stall_seconds host_read host_written ssd_read ssd_written recomputed unplanned_fetches"
+            step |= {name: getattr(measured, name) for name in names.split()}
+        if self.job.method == "teraio" and (plan := trainer.strategy.session.pilot.training.plan):
+            self.result["predicted"] = plan.prediction.seconds
+        if self.job.deterministic and "fsdp" not in self.job.method:
+            with torch.no_grad():
+                self.result["digest"] = [int(p.view(torch.int16).sum()) for p in model.parameters()]
+        self.output.write_text(json.dumps(self.result))
+        sys.stderr.flush()
+        os._exit(0)  # teardown would move the model to the host, which is not what is measured
+
+
+def train(job: Job, output: Path) -> None:
+    os.environ |= {"USE_HUB_KERNELS": "0", "MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+    warnings.filterwarnings("ignore", module="lightning")
+    logging.getLogger("lightning.pytorch.accelerators").setLevel(logging.ERROR)
+    if job.deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+    L.seed_everything(0, verbose=False)
+    sharded, strategy = job.method.startswith("fsdp"), "auto"
+    if sharded:
+        strategy = HostResident(data_parallel_size=1, tensor_parallel_size=1)
+    elif job.method == "teraio":
+        strategy = TeraIOStrategy(memory_budget=job.budget, **job.options)
+    settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 1, "barebones": True} | job.trainer
+    logging.disable(logging.INFO)  # barebones explains itself at length
+    trainer = L.Trainer(strategy=strategy, callbacks=[Probe(job, output)], **settings)
+    logging.disable(logging.NOTSET)
+    random = torch.Generator().manual_seed(1)
+    batches = torch.randint(32000, (job.steps * job.batches_a_step, job.rows, job.length), generator=random)
+    try:
+        trainer.fit((Sharded if sharded else Module)(job), torch.utils.data.DataLoader(batches, None))
+    except torch.OutOfMemoryError:
+        output.write_text(json.dumps({"problem": "out of memory"}))
