@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from teraio_lightning.planning.fluid import HOST, SSD, STAY
 from teraio_lightning.planning.lifetimes import Floats, Ints, Lifetimes, Workload
 from teraio_lightning.planning.plan import Machine, Prediction
+from teraio_lightning.planning.relaxation import HOST, SSD, STAY
 from teraio_lightning.planning.schedule import make_fit
 from teraio_lightning.planning.simulator import simulate
 from teraio_lightning.planning.timing import admit_reads

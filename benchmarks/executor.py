@@ -22,11 +22,11 @@ SIZE, COUNT, ROUNDS = 64 << 20, 16, 9
 
 def through_executor(store: Store, storages: list, copies: list, direction: str) -> float:
     start = time.perf_counter()
-    for storage, copy in zip(storages, copies, strict=True):
-        getattr(store, direction)(weakref.ref(storage), copy, 0, None)
-    for _ in storages:
-        if error := store.executor.finished(wait=True).error:
-            raise error
+    move = getattr(store, direction)
+    for transfer in [move(weakref.ref(s), copy, 0, None) for s, copy in zip(storages, copies, strict=True)]:
+        transfer.wait(None)
+        if transfer.error:
+            raise transfer.error
     return SIZE * COUNT / (time.perf_counter() - start)
 
 

@@ -84,7 +84,9 @@ class Sharded(Module):
         for module in [*self.net.model.layers, self.net]:
             fully_shard(module, mesh=self.device_mesh["data_parallel"], **policies)
 
-    def configure_gradient_clipping(self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any) -> None:
+    def configure_gradient_clipping(
+        self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any
+    ) -> None:
         """With one rank the shards are whole, and NCCL could not reduce a norm that is on the host."""
         if gradient_clip_val:
             gradients = [parameter.grad.to_local() for parameter in self.parameters()]
@@ -107,7 +109,7 @@ class Probe(L.Callback):
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
         if self.job.method == "teraio":
-            trainer.strategy.session.meter.listeners.append(self.measured.append)
+            trainer.strategy.offloader.on_step.append(self.measured.append)
         else:
             self.cap()
         self.before = self.totals()
@@ -139,7 +141,7 @@ class Probe(L.Callback):
         for step, measured in zip(self.result["steps"], self.measured, strict=False):
             names = "stall_seconds host_read host_written ssd_read ssd_written recomputed unplanned_fetches"
             step |= {name: getattr(measured, name) for name in names.split()}
-        if self.job.method == "teraio" and (plan := trainer.strategy.session.pilot.training.plan):
+        if self.job.method == "teraio" and (plan := trainer.strategy.offloader.stats.plan):
             self.result["predicted"] = plan.prediction.seconds
         if self.job.deterministic and "fsdp" not in self.job.method:
             with torch.no_grad():

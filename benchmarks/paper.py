@@ -25,7 +25,7 @@ from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine, Plan
 from teraio_lightning.planning.planner import make_plan
 from teraio_lightning.planning.trace import Trace
-from teraio_lightning.planning.variations import with_batches, with_fixed_update
+from teraio_lightning.planning.variations import with_batches
 
 GB = 10**9
 # Rows and length of a micro-batch on each of two GPUs, global batch sizes, and host RAM for both GPUs.
@@ -51,7 +51,6 @@ def traced(model: str, rows: int, length: int, batches: int, devices: int, preci
         batches=batches,
         devices=devices,
         precision=precision,
-        defer_update=True,
     )
 
 
@@ -104,7 +103,7 @@ def configurations() -> None:
         for size in sizes:
             trace, shares, slowest = paper_trace(model, size), [], 0.0
             for hardware in (machine(), machine(host=host // 2)):
-                plan, seconds = timed_plan(with_fixed_update(trace), hardware, recompute=False)
+                plan, seconds = timed_plan(replace(trace, slices=()), hardware, recompute=False)
                 baseline = algorithm1(trace, hardware).share_of_ideal
                 shares += [baseline, plan.prediction.share_of_ideal, plan.best_share_of_ideal]
                 slowest = max(slowest, seconds)
@@ -123,7 +122,7 @@ def sweep() -> None:
         "its bound",
         header=True,
     )
-    trace = with_fixed_update(paper_trace("llama3-8b", 32))
+    trace = replace(paper_trace("llama3-8b", 32), slices=())
     for rate in (2, 4, 8, 16, 32):
         hardware = machine(ssd=rate * GB)
         plans = (make_plan(trace, hardware, recompute=recompute) for recompute in (False, True))
@@ -134,15 +133,14 @@ def sweep() -> None:
 
 
 def bf16() -> None:
-    columns = "offloading", "and recomputation", "update may be deferred", "update may run early", "bound"
+    columns = "offloading", "and recomputation", "update may run early", "bound"
     show("tokens", *columns, header=True)
     for length, batches in ((8192, 8), (32768, 2)):
         trace, hardware = traced("llama3-8b", 1, length, batches, 1, "bf16-mixed"), machine("h100")
-        late = with_fixed_update(trace)
+        late = replace(trace, slices=())
         plans = (
             make_plan(late, hardware, recompute=False),
             make_plan(late, hardware),
-            make_plan(replace(trace, slices=()), hardware),
             make_plan(trace, hardware),
         )
         show(

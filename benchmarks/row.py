@@ -84,7 +84,7 @@ class Probe(L.Callback):
         self.tokens = self.peak = 0
         self.status = os.open("/proc/self/status", os.O_RDONLY)
         self.baseline = self.held()
-        self.session: Any = None
+        self.offloader: Any = None
         self.measured: list[Measurement] = []
         threading.Thread(target=self.watch, daemon=True).start()
 
@@ -117,9 +117,9 @@ class Probe(L.Callback):
 
     def on_train_start(self, trainer: Any = None, *_: Any) -> None:
         self.peak = 0
-        self.session = trainer and getattr(trainer.strategy, "session", None)
-        if self.session:
-            self.session.meter.listeners.append(self.measured.append)
+        self.offloader = trainer and getattr(trainer.strategy, "offloader", None)
+        if self.offloader:
+            self.offloader.on_step.append(self.measured.append)
         self.await_turn()
 
     def on_train_batch_end(
@@ -137,21 +137,21 @@ class Probe(L.Callback):
             "written": median(written for _, _, written in steps),
             "peak": self.peak - self.baseline,
         }
-        if self.session and self.session.pilot.training.plan:
+        if self.offloader and self.offloader.stats.plan:
             self.result |= self.against_the_plan(self.result["steady"])
 
     def against_the_plan(self, seconds: list[float]) -> dict[str, float]:
         """`seconds` are the steady steps' own. The meter's include the wait for a turn."""
-        routine, steps = self.session.pilot.training, self.measured[WARM_UP_STEPS:]
+        stats, steps = self.offloader.stats, self.measured[WARM_UP_STEPS:]
         figures = {"unplanned": max(step.unplanned_fetches for step in steps)}
         if self.job.vary_lengths:  # the trace is of other work
             return figures
-        expected = routine.plan.prediction
+        expected = stats.plan.prediction
         figures["predicted"] = expected.seconds
         if self.job.device == "cpu":  # a GPU computes during part of the host's stalls
             busy = median(whole - step.stall_seconds for whole, step in zip(seconds, steps, strict=True))
             pace = busy / (expected.seconds - expected.stall_seconds)
-            figures["repaced"] = simulated_seconds(routine.trace, routine.plan, pace)
+            figures["repaced"] = simulated_seconds(stats.trace, stats.plan, pace)
         return figures
 
 

@@ -6,17 +6,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.runtime.session import Session
+from teraio_lightning.offloader import Offloader
 
 
-def session_of(trainer: Trainer) -> Session | None:
-    """The session that the trainer's strategy has opened. None while it works inside another trainer's."""
-    session: Session | None = getattr(trainer.strategy, "session", None)
-    return session
+def offloader_of(trainer: Trainer) -> Offloader | None:
+    """That of the trainer's strategy. None while it works inside another trainer's."""
+    offloader: Offloader | None = getattr(trainer.strategy, "offloader", None)
+    return offloader
 
 
 class TeraIOCallback(Callback):
+    """Refuses any other strategy."""
+
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not hasattr(trainer.strategy, "session"):
+        if not hasattr(trainer.strategy, "offloader"):
             raise ConfigError(f'{type(self).__name__} needs Trainer(strategy="teraio") or "teraio_fsdp".')

@@ -8,10 +8,10 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from teraio_lightning.callbacks.base import TeraIOCallback, session_of
+from teraio_lightning.callbacks.base import TeraIOCallback, offloader_of
+from teraio_lightning.offloader import Offloader
 from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
-from teraio_lightning.runtime.session import Session
 from teraio_lightning.units import format_size
 
 _SLOW = 0.7  # of the planned bandwidth
@@ -32,11 +32,11 @@ class OffloadMonitor(TeraIOCallback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if session := session_of(trainer):
-            session.meter.listeners.append(partial(self._note, trainer, session))
+        if offloader := offloader_of(trainer):
+            offloader.on_step.append(partial(self._note, trainer, offloader))
 
-    def _note(self, trainer: Trainer, session: Session, step: Measurement) -> None:
-        plan = session.pilot.training.plan
+    def _note(self, trainer: Trainer, offloader: Offloader, step: Measurement) -> None:
+        plan = offloader.stats.plan
         state = f"stall {step.stall_seconds / step.seconds:.0%}" if plan else "profiling"
         if step.ooms or step.cache_flushes:
             state += f", {step.ooms} OOMs, {step.cache_flushes} flushes"
@@ -55,12 +55,12 @@ class OffloadMonitor(TeraIOCallback):
                 "teraio/unplanned_fetches": step.unplanned_fetches,
                 "teraio/ooms": step.ooms,
                 "teraio/cache_flushes": step.cache_flushes,
-                "teraio/usable_bytes": session.room.limit,
+                "teraio/usable_bytes": offloader.stats.usable,
             }
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=trainer.global_step - 1)
         if plan and not self._warned:
-            self._check_drive(session, plan, step)
+            self._check_drive(offloader, plan, step)
         if plan:
             self._check_allocator(step)
 
@@ -76,7 +76,7 @@ class OffloadMonitor(TeraIOCallback):
                 "smaller batches."
             )
 
-    def _check_drive(self, session: Session, plan: Plan, step: Measurement) -> None:
+    def _check_drive(self, offloader: Offloader, plan: Plan, step: Measurement) -> None:
         planned = {"SSD read": plan.machine.ssd_read, "SSD write": plan.machine.ssd_write}
         slow = [
             (link, rate) for link in planned if (rate := step.rate(link)) and rate < planned[link] * _SLOW
@@ -87,7 +87,7 @@ class OffloadMonitor(TeraIOCallback):
             self._warned = True
             link, rate = min(slow, key=lambda pair: pair[1])
             rank_zero_warn(
-                f"{link}s in {session.store.describe()} run at {format_size(rate)}/s, and the plan assumes "
+                f"{link}s in {offloader.store.describe()} run at {format_size(rate)}/s, and the plan assumes "
                 f"{format_size(planned[link])}/s. Stop other jobs on that drive, add one to offload_dirs, or "
                 f'set ssd_bandwidth="{format_size(rate)}/s" so that the plan allows for it.'
             )

@@ -1,13 +1,22 @@
-"""Train an unchanged LightningModule beyond device memory. Importing this registers the strategies."""
+"""Train an unchanged LightningModule beyond device memory. Importing this registers the strategies.
 
-from lightning.pytorch.strategies import StrategyRegistry
+Nothing here imports Lightning or PyTorch: the core runs without the one, and `teraio --help` without both.
+"""
 
-from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from teraio_lightning.errors import BudgetError, ConfigError, OffloadError, TeraIOError
-from teraio_lightning.estimation.estimate import Estimate, estimate
-from teraio_lightning.strategy.ddp import TeraIOStrategy
-from teraio_lightning.strategy.exporting import export
-from teraio_lightning.strategy.fsdp import TeraIOFSDPStrategy
+from teraio_lightning.registration import register_with_lightning
+
+if TYPE_CHECKING:
+    from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
+    from teraio_lightning.estimation.estimate import Estimate, estimate
+    from teraio_lightning.integrations.ddp import TeraIOStrategy
+    from teraio_lightning.integrations.exporting import export
+    from teraio_lightning.integrations.fsdp import TeraIOFSDPStrategy
 
 __all__ = [
     "BudgetError",
@@ -24,5 +33,26 @@ __all__ = [
     "export",
 ]
 
-TeraIOStrategy.register_strategies(StrategyRegistry)
-TeraIOFSDPStrategy.register_strategies(StrategyRegistry)
+_MODULES = {
+    **dict.fromkeys(("LifetimeProfiler", "OffloadMonitor", "PlanReport"), "callbacks"),
+    **dict.fromkeys(("Estimate", "estimate"), "estimation.estimate"),
+    "TeraIOStrategy": "integrations.ddp",
+    "TeraIOFSDPStrategy": "integrations.fsdp",
+    "export": "integrations.exporting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return import_module(f"{__name__}.callbacks")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+register_with_lightning(__getattr__)

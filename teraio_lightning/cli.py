@@ -3,33 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import os
 import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from teraio_lightning import doctor
-from teraio_lightning.config import OPTIONS, TeraIOConfig, advice_for
 from teraio_lightning.errors import ConfigError, TeraIOError
-from teraio_lightning.estimation.estimate import estimate
-from teraio_lightning.planning.files import load_plan
-from teraio_lightning.reporting.output import check_writable, perfetto_path, write_report
-from teraio_lightning.strategy.exporting import export
+
+# Each command imports what it needs: PyTorch and Lightning take seconds, which `--help` must not.
 
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
-_ESTIMATE_OPTIONS = {
-    "batch_size": "sequences in one batch on one GPU",
-    "sequence_length": "tokens in one sequence",
-    "accumulate_grad_batches": "batches in one optimizer step",
-    "precision": "32-true, bf16-mixed or bf16-true",
-    "gradient_clip_val": "clip gradients by norm",
-    "gpu": "a100, h100 or h100-nvl",
-    "devices": "GPUs that the model is sharded over",
-    "memory_budget": "of each GPU: a size or a share",
-    "ssd_bandwidth": "of each GPU, in each direction",
-    "host_memory": "host RAM tier of each GPU",
+ESTIMATE_OPTIONS = {
+    "batch_size": ("sequences in one batch on one GPU", 1),
+    "sequence_length": ("tokens in one sequence", 2048),
+    "accumulate_grad_batches": ("batches in one optimizer step", 1),
+    "precision": ("32-true, bf16-mixed or bf16-true", "32-true"),
+    "gradient_clip_val": ("clip gradients by norm", None),
+    "gpu": ("a100, h100 or h100-nvl", "h100"),
+    "devices": ("GPUs that the model is sharded over", 1),
+    "memory_budget": ("of each GPU: a size or a share", "90%"),
+    "ssd_bandwidth": ("of each GPU, in each direction", "6GB/s"),
+    "host_memory": ("host RAM tier of each GPU", 0),
 }
 
 
@@ -59,8 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "model", help="a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b"
     )
-    for name, text in _ESTIMATE_OPTIONS.items():
-        default = inspect.signature(estimate).parameters[name].default
+    for name, (text, default) in ESTIMATE_OPTIONS.items():
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         kind = float if name == "gradient_clip_val" else str
         command.add_argument(
@@ -99,7 +93,11 @@ def _parser() -> argparse.ArgumentParser:
 def _run_trainer() -> int:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+    from teraio_lightning.config import OPTIONS, advice_for
+
     class Parser(LightningArgumentParser):
+        """Suggests the option that a misspelt one was meant to be."""
+
         def error(self, message: str, *args: Any, **kwargs: Any) -> NoReturn:
             refused = re.search(r"TeraIO\w+'.*?'(\w+)' is not", message, re.DOTALL)
             super().error(
@@ -112,6 +110,9 @@ def _run_trainer() -> int:
 
 
 def _doctor(directories: list[str]) -> int:
+    from teraio_lightning import doctor
+    from teraio_lightning.config import TeraIOConfig
+
     chosen = TeraIOConfig.from_options(offload_dirs=directories or None).offload_dirs
     paths = [path for paths in chosen.values() for path in paths] if isinstance(chosen, dict) else chosen
     device, status = doctor.default_device(), 0
@@ -127,6 +128,9 @@ def _doctor(directories: list[str]) -> int:
 
 
 def _estimate(save: Path | None, **options: Any) -> int:
+    from teraio_lightning.estimation.estimate import estimate
+    from teraio_lightning.reporting.output import check_writable
+
     if save:
         check_writable(save.expanduser())
     print("Tracing on fake tensors and planning...", file=sys.stderr)
@@ -138,12 +142,17 @@ def _estimate(save: Path | None, **options: Any) -> int:
 
 
 def _export(checkpoint: str, destination: str, **options: Any) -> int:
+    from teraio_lightning.integrations.exporting import export
+
     export(checkpoint, destination, **options)
     print(f"Wrote {destination}")
     return 0
 
 
 def _report(plan: Path, output: Path | None) -> int:
+    from teraio_lightning.planning.files import load_plan
+    from teraio_lightning.reporting.output import perfetto_path, write_report
+
     stored, page = load_plan(plan.expanduser()), (output or plan.with_suffix(".html")).expanduser()
     if plan.expanduser().resolve() in (page.resolve(), perfetto_path(page).resolve()):
         raise ConfigError(f"The report would overwrite {plan}. Name another file with --output.")

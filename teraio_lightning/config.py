@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import PositiveInt, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter
+from pydantic.dataclasses import dataclass
 
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.units import MIB, parse_size
@@ -26,25 +26,77 @@ ENV_PREFIX = "TERAIO_"
 class Share:
     """A fraction of the memory that is free when training starts."""
 
-    fraction: float
+    fraction: Annotated[float, Field(gt=0, le=1)]
 
 
-@dataclass(frozen=True)
-class TeraIOConfig:
-    """Options in their parsed form. Build one with `from_options`; the strategies document each field."""
+def _share(value: Any) -> Share:
+    if not str(value).endswith("%"):
+        raise ValueError(value)
+    return Share(float(value[:-1]) / 100)
 
-    memory_budget: int | Share = Share(0.9)
-    offload_dirs: tuple[Path, ...] | dict[int, tuple[Path, ...]] = (Path("/var/tmp"),)
-    host_memory: int | Share | None = None
-    ssd_bandwidth: int | None = None
-    min_tensor_size: int = MIB
-    profile_steps: int | None = None
-    profile_epochs: int | None = None
-    backend: Backend = "auto"
-    checksums: bool = False
-    plan_file: Path | None = None
-    recompute: bool = True
-    defer_update: bool = False
+
+def _nothing(value: Any) -> int:
+    return 0 if str(value).lower() == "none" else parse_size(str(value).removesuffix("%"))
+
+
+def _per_second(value: Any) -> Any:
+    return round(value) if isinstance(value, float) else str(value).lower().removesuffix("/s")
+
+
+def _path(value: Any) -> Path:
+    if not (text := os.fspath(value).strip()):
+        raise ValueError(value)
+    return Path(os.path.expanduser(os.path.expandvars(text))).absolute()
+
+
+def _paths(value: Any) -> tuple[Path, ...]:
+    if isinstance(value, str):
+        value = [part for part in value.replace(",", os.pathsep).split(os.pathsep) if part.strip()]
+    return tuple(dict.fromkeys(map(_path, [value] if isinstance(value, os.PathLike) else value)))
+
+
+def _directories(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        value = yaml.safe_load(value)
+    return {rank: _paths(v) for rank, v in value.items()} if isinstance(value, Mapping) else _paths(value)
+
+
+# A bare 20 was meant as gigabytes or percent, never as bytes.
+_Amount = Annotated[int, Field(ge=1024), BeforeValidator(parse_size)]
+_Memory = _Amount | Annotated[Share, BeforeValidator(_share)]
+_Paths = Annotated[tuple[Path, ...], Field(min_length=1)]
+_COUNT, _FLAG = "a whole number, 1 or more", "true or false"
+
+
+class TeraIOConfig(BaseModel, frozen=True):
+    """Options in their parsed form; `from_options` builds one. A description completes "Give ..."."""
+
+    memory_budget: _Memory = Field(
+        Share(0.9), description='a size such as "20GiB", a number of bytes, or a share such as "80%"'
+    )
+    offload_dirs: Annotated[_Paths | dict[int, _Paths], BeforeValidator(_directories)] = Field(
+        (Path("/var/tmp"),), description="a directory, a list of them, or a mapping from local rank to either"
+    )
+    host_memory: _Memory | Annotated[Literal[0], BeforeValidator(_nothing)] | None = Field(
+        None, description='a size such as "100GiB", a share such as "50%", or 0 for no host tier'
+    )
+    ssd_bandwidth: Annotated[_Amount, BeforeValidator(_per_second)] | None = Field(
+        None, description='bytes a second, such as "3GB/s" or 3e9'
+    )
+    min_tensor_size: Annotated[int, BeforeValidator(parse_size)] = Field(
+        MIB, description='a size such as "1MiB", or a number of bytes'
+    )
+    profile_steps: PositiveInt | None = Field(None, description=_COUNT)
+    profile_epochs: PositiveInt | None = Field(None, description=_COUNT)
+    backend: Annotated[Backend, BeforeValidator(str.lower)] = Field(
+        "auto", description='"auto", "gds" or "posix"'
+    )
+    checksums: bool = Field(False, description=_FLAG)
+    plan_file: Annotated[Path, BeforeValidator(_path)] | None = Field(
+        None, description="the path of a JSON file"
+    )
+    recompute: bool = Field(True, description=_FLAG)
+    defer_update: bool = Field(False, description=_FLAG)
 
     @classmethod
     def from_options(cls, **options: Any) -> TeraIOConfig:
@@ -60,7 +112,7 @@ class TeraIOConfig:
                 parsed[name] = parse_option(name, text, source=variable)
         if "profile_steps" in parsed and "profile_epochs" in parsed:
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
-        return cls(**parsed)
+        return cls.model_construct(**parsed)
 
     def directories(self, local_rank: int) -> tuple[Path, ...]:
         if not isinstance(self.offload_dirs, dict):
@@ -73,7 +125,7 @@ class TeraIOConfig:
         return self.offload_dirs[local_rank]
 
 
-OPTIONS = tuple(field.name for field in fields(TeraIOConfig))
+OPTIONS = tuple(TeraIOConfig.model_fields)
 
 
 def reject_unknown(names: Iterable[str], known: Iterable[str], what: str = "option") -> None:
@@ -89,94 +141,23 @@ def advice_for(unknown: str, known: Sequence[str]) -> str:
 
 
 def parse_option(name: str, value: object, source: str | None = None) -> Any:
-    return _parse(source or name, value, *_PARSERS[name])
+    """`source` is what the user called it, if that was not `name`."""
+    field = TeraIOConfig.model_fields[name]
+    try:
+        parsed = TypeAdapter(field.rebuild_annotation()).validate_python(
+            value.strip() if isinstance(value, str) else value
+        )
+    except (ValueError, TypeError, OverflowError, yaml.YAMLError):
+        parsed = None
+    if parsed is None:
+        raise ConfigError(f"{source or name}={value!r} is not valid. Give {field.description}.")
+    return parsed
 
 
 def parse_count(name: str, value: object) -> int:
-    count: int = _parse(name, value, *_COUNT)
+    count: int = parse_option("profile_steps", value, source=name)
     return count
-
-
-def _parse(name: str, value: object, parse: Callable[[Any], Any], expected: str) -> Any:
-    try:
-        return parse(value.strip() if isinstance(value, str) else value)
-    except (ValueError, TypeError, yaml.YAMLError):
-        raise ConfigError(f"{name}={value!r} is not valid. Give {expected}.") from None
 
 
 def resolve(amount: int | Share, free: int) -> int:
     return int(free * amount.fraction) if isinstance(amount, Share) else amount
-
-
-def _memory(value: object) -> int | Share:
-    if not (isinstance(value, str) and value.endswith("%")):
-        return parse_size(value)
-    percent = float(value[:-1])
-    if not 0 <= percent <= 100:
-        raise ValueError(value)
-    return Share(percent / 100)
-
-
-def _budget(value: object) -> int | Share:
-    budget = _memory(value)
-    # A bare 20 was meant as gigabytes or percent, never as bytes.
-    if budget == Share(0) or (isinstance(budget, int) and budget < 1024):
-        raise ValueError(value)
-    return budget
-
-
-def _host_memory(value: object) -> int | Share:
-    return 0 if str(value).lower() == "none" or _memory(value) in (0, Share(0)) else _budget(value)
-
-
-def _bandwidth(value: object) -> int:
-    if isinstance(value, str):
-        value = value.lower().removesuffix("/s")
-    rate = parse_size(round(value) if isinstance(value, float) and value < float("inf") else value)
-    if rate < 1024:
-        raise ValueError(value)
-    return rate
-
-
-def _path(value: Any) -> Path:
-    text = os.fspath(value).strip()
-    if not text:
-        raise ValueError(value)
-    return Path(os.path.expanduser(os.path.expandvars(text))).absolute()
-
-
-def _paths(value: Any) -> tuple[Path, ...]:
-    if isinstance(value, str):
-        value = [part for part in value.replace(",", os.pathsep).split(os.pathsep) if part.strip()]
-    paths = [value] if isinstance(value, os.PathLike) else list(value)
-    if not paths:
-        raise ValueError(value)
-    return tuple(dict.fromkeys(map(_path, paths)))
-
-
-def _directories(value: Any) -> tuple[Path, ...] | dict[int, tuple[Path, ...]]:
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        value = yaml.safe_load(value)
-    if isinstance(value, Mapping):
-        return {int(rank): _paths(paths) for rank, paths in value.items()}
-    return _paths(value)
-
-
-_COUNT = TypeAdapter(PositiveInt).validate_python, "a whole number, 1 or more"
-_flag = TypeAdapter(bool).validate_python
-_backend: TypeAdapter[Backend] = TypeAdapter(Backend)
-
-_PARSERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "memory_budget": (_budget, 'a size such as "20GiB", a number of bytes, or a share such as "80%"'),
-    "offload_dirs": (_directories, "a directory, a list of them, or a mapping from local rank to either"),
-    "host_memory": (_host_memory, 'a size such as "100GiB", a share such as "50%", or 0 for no host tier'),
-    "ssd_bandwidth": (_bandwidth, 'bytes a second, such as "3GB/s" or 3e9'),
-    "min_tensor_size": (parse_size, 'a size such as "1MiB", or a number of bytes'),
-    "profile_steps": _COUNT,
-    "profile_epochs": _COUNT,
-    "backend": (lambda value: _backend.validate_python(str(value).lower()), '"auto", "gds" or "posix"'),
-    "checksums": (_flag, "true or false"),
-    "plan_file": (_path, "the path of a JSON file"),
-    "recompute": (_flag, "true or false"),
-    "defer_update": (_flag, "true or false"),
-}

@@ -10,12 +10,12 @@ import torch
 from teraio_lightning.devices import Device
 from teraio_lightning.devices.cpu import CpuDevice
 from teraio_lightning.devices.cuda import CudaDevice
-from teraio_lightning.runtime.session import Session
+from teraio_lightning.offloader import Offloader
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
 
-from support import ACCELERATOR, MIB, STANDIN  # noqa: E402
+from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -57,11 +57,10 @@ def _prepare_the_process(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_session_is_left_open(tmp_path, monkeypatch):
+def _no_offloader_is_left_open(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    left, Session.current = Session.current, None
-    if left:
+    if left := Offloader.current:
         left.close()
     assert left is None
 
@@ -80,6 +79,12 @@ def _prepare_the_gpu(request, monkeypatch):
         start = CudaDevice.start
         monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + 512 * MIB))
         monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
+
+
+@pytest.fixture
+def full_effort(monkeypatch):
+    for setting in FULL_EFFORT:
+        monkeypatch.setattr(*setting)
 
 
 @pytest.fixture

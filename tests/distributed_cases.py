@@ -18,7 +18,6 @@ from support import (
     assert_same_bits,
     batches,
     loss_of,
-    moved_update,
     state_of,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -74,9 +73,9 @@ def compare(stock, ours, make_model, make_ours=None, **settings):
         trainer, watch = fit(strategy, make(), **settings)
         results.append((state_of(trainer), watch.losses))
     assert_same_bits(*results)
-    counters, traffic = watch.session.room.counters, watch.session.store.traffic()
-    assert traffic.ssd_read + traffic.host_read > MIB and watch.steps[-1].planned
-    assert max(counters.peak, counters.earlier_peak) <= watch.session.budget * 1.1
+    stats = watch.offloader.stats
+    assert stats.traffic.ssd_read + stats.traffic.host_read > MIB and watch.steps[-1].planned
+    assert stats.peak <= stats.budget * 1.1
     return trainer, watch
 
 
@@ -84,7 +83,7 @@ def ddp():
     _, watch = compare(
         DDPStrategy(), TeraIOStrategy(**OPTIONS), Uneven, accumulate_grad_batches=2, gradient_clip_val=0.5
     )
-    assert watch.session.store.describe().endswith(f"ssd{os.environ.get('LOCAL_RANK', 0)}")
+    assert watch.offloader.store.describe().endswith(f"ssd{os.environ.get('LOCAL_RANK', 0)}")
 
 
 def ddp_options():
@@ -94,25 +93,9 @@ def ddp_options():
     )
 
 
-def deferred_update():
-    with moved_update():
-        for stock, ours, model in (
-            (DDPStrategy(), TeraIOStrategy, Uneven),
-            (stock_fsdp(), TeraIOFSDPStrategy, Sharded),
-        ):
-            _, watch = compare(
-                stock,
-                ours(**OPTIONS, recompute=False, defer_update=True),
-                model,
-                count=5,
-                gradient_clip_val=0.5,
-            )
-            assert watch.session.engine.deferred.done
-
-
 def shared_drive():
     _, watch = fit(TeraIOStrategy(**OPTIONS), Uneven(), count=3)
-    assert watch.session.pilot.training.plan.machine.ssd_read == watch.session.store.speeds[0].read / 2
+    assert watch.offloader.stats.plan.machine.ssd_read == watch.offloader.store.speeds[0].read / 2
 
 
 def stock_fsdp(**options):
@@ -201,8 +184,8 @@ def spawn():
 
 class Reporting(Uneven):
     def on_train_end(self):
-        if session := getattr(self.trainer.strategy, "session", None):
-            Path(f"read{self.global_rank}").write_text(str(session.store.traffic().ssd_read))
+        if offloader := getattr(self.trainer.strategy, "offloader", None):
+            Path(f"read{self.global_rank}").write_text(str(offloader.stats.traffic.ssd_read))
 
 
 def one_rank_fails():

@@ -86,8 +86,8 @@ class Traffic(L.Callback):
     read = 0
 
     def on_train_end(self, trainer, _):
-        if session := getattr(trainer.strategy, "session", None):
-            traffic = session.store.traffic()
+        if offloader := getattr(trainer.strategy, "offloader", None):
+            traffic = offloader.stats.traffic
             self.read += traffic.ssd_read + traffic.host_read
 
 

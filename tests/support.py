@@ -4,7 +4,7 @@ import gc
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -19,16 +19,15 @@ from torch.utils.data import DataLoader
 
 from teraio_lightning import TeraIOStrategy
 from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.devices import open_device
-from teraio_lightning.planning import fluid, planner
-from teraio_lightning.runtime.session import Session
+from teraio_lightning.offloader import Offloader
+from teraio_lightning.planning import planner, relaxation
 
-# Training tests make hundreds of plans whose speed does not matter. test_planning.py undoes this.
+# Training tests make hundreds of plans whose speed does not matter. `full_effort` undoes this.
 FULL_EFFORT = [
     (planner, "_SIMULATED_OPS", planner._SIMULATED_OPS),
-    (fluid, "_FEWEST_SAMPLES", fluid._FEWEST_SAMPLES),
+    (relaxation, "_FEWEST_SAMPLES", relaxation._FEWEST_SAMPLES),
 ]
-planner._SIMULATED_OPS, fluid._FEWEST_SAMPLES = 1, 48
+planner._SIMULATED_OPS, relaxation._FEWEST_SAMPLES = 1, 48
 gc.freeze()  # or every collection walks all of PyTorch
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -133,7 +132,7 @@ class Watch(L.Callback):
     """Keeps the losses and, under teraio, what each step moved."""
 
     def __init__(self):
-        self.losses, self.steps, self.session = [], [], None
+        self.losses, self.steps, self.offloader = [], [], None
         self._before, self._step = (0, 0, 0), 0
 
     def on_train_start(self, trainer, _):
@@ -141,18 +140,18 @@ class Watch(L.Callback):
         self.on_test_start(trainer, _)
 
     def on_test_start(self, trainer, _):
-        self.session = getattr(trainer.strategy, "session", None) or self.session
+        self.offloader = getattr(trainer.strategy, "offloader", None) or self.offloader
 
     on_validation_start = on_predict_start = on_test_start
 
     def on_train_batch_end(self, trainer, _, outputs, *__):
         if outputs and "loss" in outputs:
             self.losses.append(float(outputs["loss"]))
-        if self.session and trainer.global_step != self._step:
-            self._step, traffic = trainer.global_step, self.session.store.traffic()
-            now = (traffic.ssd_read, traffic.ssd_written, self.session.room.counters.unplanned_fetches)
+        if self.offloader and trainer.global_step != self._step:
+            self._step, traffic = trainer.global_step, self.offloader.stats.traffic
+            now = (traffic.ssd_read, traffic.ssd_written, self.offloader.stats.unplanned_fetches)
             moved = (after - before for after, before in zip(now, self._before, strict=True))
-            self.steps.append(Step(*moved, planned=self.session.pilot.training.plan is not None))
+            self.steps.append(Step(*moved, planned=self.offloader.stats.plan is not None))
             self._before = now
 
 
@@ -211,11 +210,10 @@ def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **o
         results.append((scenario(side), side.watch.losses))
     assert_same_bits(results[1], results[0])
     watch = sides[1].watch
-    traffic = watch.session.store.traffic()
+    traffic = watch.offloader.stats.traffic
     assert (traffic.ssd_read + traffic.host_read > 0) == offloads
-    counters = watch.session.room.counters
     # `torch.tensor` allocates its few bytes before any operator sees them.
-    assert max(counters.peak, counters.earlier_peak) <= watch.session.budget * within + KIB
+    assert watch.offloader.stats.peak <= watch.offloader.stats.budget * within + KIB
     assert not [path for path in Path().glob("ssd*/*") if path.is_file()]
     return watch
 
@@ -234,21 +232,16 @@ def moved_update():
 
 
 @contextmanager
-def open_session(**options):
+def open_offloader(**options):
     """teraio around plain PyTorch code."""
     config = TeraIOConfig.from_options(**{"offload_dirs": "ssd"} | options)
-    session = Session(config, open_device(torch.device(ACCELERATOR)))
-    session.open()
-    try:
-        yield session
-    finally:
-        session.close()
+    with closing(Offloader(config, torch.device(ACCELERATOR))) as offloader:
+        yield offloader
 
 
-def evict_everything(session):
-    with session.engine.between_operators():
-        session.engine.table.tick += 1
-        session.room._free_up_to(session.budget)
+def evict_everything(offloader):
+    with offloader.memory.lock.between_operators():
+        offloader.memory.evict_all()
 
 
 def run_python(*arguments, timeout=400, check=True, **variables):

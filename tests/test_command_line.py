@@ -23,7 +23,7 @@ class Standalone(Model):
         return batches(2)
 
     def on_train_end(self):
-        Path("read").write_text(str(self.trainer.strategy.session.store.traffic().ssd_read))
+        Path("read").write_text(str(self.trainer.strategy.offloader.stats.traffic.ssd_read))
 
 
 @pytest.fixture

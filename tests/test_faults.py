@@ -17,12 +17,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from support import KIB, MIB, ROOT, TIGHT, Model, Side, assert_same_bits, batches, compare, moved_update
+from support import KIB, MIB, ROOT, TIGHT, Model, Side, assert_same_bits, batches, compare, evict_everything
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from teraio_lightning import ConfigError, OffloadError
-from teraio_lightning.runtime.session import Session
+from teraio_lightning.offloader import Offloader
 from teraio_lightning.storage import executor
 from teraio_lightning.storage.drive import Drive
 
@@ -121,17 +121,15 @@ def assert_no_checkpoint(trainer):
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("steps", [4, 6], ids=["at teardown", "in the next step"])
-def test_a_failed_read_during_a_deferred_update(monkeypatch, steps):
-    class Break(L.Callback):
-        def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 4:
-                assert Session.current.engine.deferred.queue
-                monkeypatch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error")))
-
-    trainer = Side(TIGHT | {"defer_update": True}).trainer(callbacks=[Break()], gradient_clip_val=0.5)
-    with moved_update(), pytest.raises(OffloadError, match=r"Reading .* failed"):
-        trainer.fit(Model(), batches(steps))
+def test_a_failed_read_at_teardown(monkeypatch):
+    model = Model(depth=1)
+    model.on_train_end = lambda: (
+        evict_everything(Offloader.current),
+        monkeypatch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error"))),
+    )
+    trainer = Side(TIGHT | {"memory_budget": 64 * MIB}).trainer()
+    with pytest.raises(OffloadError, match=r"Reading .* failed"):
+        trainer.fit(model, batches(2))
     assert_no_checkpoint(trainer)
 
 
@@ -161,7 +159,7 @@ def test_a_read_that_fails_once_is_tried_again(monkeypatch):
         real(*arguments)
 
     monkeypatch.setattr(Drive, "read", flaky)
-    arm = At(3, lambda: Session.current and failures.append(OSError("once")))
+    arm = At(3, lambda: Offloader.current and failures.append(OSError("once")))
     compare(lambda side: side.fit(Model(), callbacks=[arm]))
     assert not failures
 
@@ -181,7 +179,7 @@ def test_a_hung_thread(monkeypatch, direction):
 
 def test_checksums_catch_corruption():
     def corrupt():
-        drive = Session.current.store.files[0].drive
+        drive = Offloader.current.store.files[0].drive
         with open(f"/proc/self/fd/{drive.fd}", "r+b") as file:
             file.write(os.urandom(drive.extents.end))
 
@@ -192,7 +190,7 @@ def test_checksums_catch_corruption():
 
 class Corruptible(L.Callback):
     def on_train_start(self, *_):
-        self.drive = os.open(f"/proc/self/fd/{Session.current.store.files[0].drive.fd}", os.O_RDWR)
+        self.drive = os.open(f"/proc/self/fd/{Offloader.current.store.files[0].drive.fd}", os.O_RDWR)
 
     def corrupt(self):
         os.write(self.drive, b"\x7f" * 16 * MIB)
@@ -299,7 +297,9 @@ def test_slurm_requeue_saves_between_operators(monkeypatch):
                 signalling(torch.ones(1))
 
     busy = []
-    monkeypatch.setattr(L.Trainer, "save_checkpoint", lambda *_: busy.append(Session.current.engine.busy))
+    monkeypatch.setattr(
+        L.Trainer, "save_checkpoint", lambda *_: busy.append(Offloader.current.memory.lock.busy)
+    )
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
     for name in ("SLURM_JOB_ID", "SLURM_NODEID"):
         monkeypatch.setenv(name, "0")
@@ -351,8 +351,8 @@ def test_nothing_grows_over_2000_steps():
             if self.global_step in (300, 2000):
                 self.trainer.callbacks[0].steps.clear()
                 gc.collect()
-                process, session = psutil.Process(), Session.current
-                flat = process.num_fds(), threading.active_count(), session.store.files[0].drive.size
+                process, offloader = psutil.Process(), Offloader.current
+                flat = process.num_fds(), threading.active_count(), offloader.store.files[0].drive.size
                 mappings = len(Path("/proc/self/maps").read_text().splitlines())
                 samples.append(
                     (
@@ -360,7 +360,7 @@ def test_nothing_grows_over_2000_steps():
                         len(gc.get_objects()),
                         mappings,
                         process.memory_info().rss,
-                        session.store.traffic().ssd_read,
+                        offloader.stats.traffic.ssd_read,
                     )
                 )
 

@@ -10,7 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from support import QUIET
 
 from teraio_lightning import torch_private as private
-from teraio_lightning.runtime.operators import describe
+from teraio_lightning.operators.facts import describe
 
 
 @pytest.mark.parametrize("swap", [private.swap_memory, private._swap_fields])

@@ -6,18 +6,16 @@
 import random
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
-from support import ACCELERATOR, KIB, assert_same_bits, exported
+from support import ACCELERATOR, KIB, assert_same_bits, exported, open_offloader
 
-from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.devices import open_device
-from teraio_lightning.planning.deferred_update import latest_delays
+from teraio_lightning.execution.plan_maker import PlanMaker
+from teraio_lightning.memory.budget import Budget
 from teraio_lightning.planning.plan import Machine, Move, Recipe
 from teraio_lightning.planning.planner import make_plan
-from teraio_lightning.runtime.pilot import Batch
-from teraio_lightning.runtime.session import Session
 
 pytestmark = pytest.mark.any_device
 
@@ -74,7 +72,7 @@ def run_step(weights, buffers, optimizer, seed, detour):
     return loss.item(), seen
 
 
-def run_program(seed, session=None):
+def run_program(seed, offloader=None):
     torch.manual_seed(seed)
     choose = random.Random(seed)
     weights = [torch.randn(SIDE, SIDE, requires_grad=True, device=ACCELERATOR) for _ in range(8)]
@@ -83,9 +81,8 @@ def run_program(seed, session=None):
     results = []
     for step in range(STEPS):
         detour = random.Random(choose.random()) if step > 2 and choose.random() < 0.5 else None
-        if session:
-            with session.engine.between_operators():
-                session.pilot.start_training_batch(Batch(0, True, 1))
+        if offloader:
+            offloader.start_microbatch(None, last=True)
 
         def closure(detour=detour):
             results.append(run_step(weights, buffers, optimizer, seed, detour))
@@ -98,13 +95,12 @@ def run_program(seed, session=None):
                 )
                 detour.choice(CHANGES[:-1])(target, buffers[0])
 
-        with session.optimizer_step(optimizer, automatic=True) if session else nullcontext():
+        with offloader.step(optimizer) if offloader else nullcontext():
             optimizer.step(closure)
         if detour:
             results.append(detour.choice(weights).numpy(force=True).tobytes())
-        if session:
-            with session.engine.between_operators():
-                session.pilot.end_training_batch(ends_step=True, typical=True, may_freeze=step > 0)
+        if offloader:
+            offloader.end_microbatch(may_freeze=step > 0)
     return results, weights, buffers, optimizer.state_dict()["state"]
 
 
@@ -130,40 +126,29 @@ def wrong(plan, trace, choose):
             sources = tuple(slot for slot in op.inputs if choose.random() < 0.5)
             recipes.append(Recipe(op.outputs[0], after, choose.randrange(after + 1, length), ops, sources))
     early = tuple(part.number for part in trace.slices if choose.random() < 0.8)
-    update = choose.choice(
-        [{"early_slices": early, "delays": ()}, {"early_slices": (), "delays": latest_delays(trace)}]
-    )
     moves = [move for move in moves if move.tensor in slots]
-    return replace(plan, moves=tuple(moves), recipes=tuple(recipes), **update)
+    return replace(plan, moves=tuple(moves), recipes=tuple(recipes), early_slices=early)
 
 
 def check(seed):
     choose = random.Random(-seed)
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
-    config = TeraIOConfig.from_options(
-        memory_budget=budget, host_memory=host, offload_dirs="ssd", min_tensor_size=KIB, defer_update=True
-    )
-    session = Session(config, open_device(torch.device(ACCELERATOR)))
 
-    def plan_for(trace, recompute):
+    def plan_for(_, trace, training):
         rate = choose.choice([1e5, 1e7, 1e9])
         plan = make_plan(trace, Machine(budget, rate, rate, host, 1e9))
         return wrong(plan, trace, choose) if choose.random() < 0.6 else plan
 
-    session.pilot.make_plan = plan_for
-    session.open()
-    try:
-        ours = run_program(seed, session)
-    finally:
-        session.close()
+    with (
+        patch.object(PlanMaker, "plan", plan_for),
+        patch.object(Budget, "check", lambda _: None),
+        open_offloader(memory_budget=budget, host_memory=host, min_tensor_size=KIB) as offloader,
+    ):
+        ours = run_program(seed, offloader)
     assert_same_bits(ours, run_program(seed))
-    assert session.store.traffic().ssd_read > 0
-    assert session.room.counters.peak <= max(budget, session.room.needed) + 40 * KIB
-    return (
-        session.engine.recomputer.recomputed_bytes,
-        session.room.counters.early_slices,
-        session.engine.deferred.done,
-    )
+    assert offloader.stats.traffic.ssd_read > 0
+    assert offloader.stats.peak <= max(budget, offloader.memory.budget.needed) + 40 * KIB
+    return offloader.stats.recomputed, offloader.stats.early_slices
 
 
 def test_random_programs(request):

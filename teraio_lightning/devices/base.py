@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from teraio_lightning.devices.cpu_allocator import CpuCachingAllocator
 from teraio_lightning.devices.cuda_allocator import CachingAllocator
 from teraio_lightning.torch_private import Storage, new_storage, storage_at
 from teraio_lightning.units import round_up
@@ -31,8 +31,8 @@ class Device(ABC):
     runs_ahead: bool
     # Whether kernels can read host memory, so that an evicted storage can point at its copy.
     reads_host: bool
-    # Whether PyTorch keeps freed memory for the next tensor.
-    caches_memory = True
+    # On the CPU, once offloading has begun.
+    cache: CpuCachingAllocator | None = None
     # Holds the budget between `start` and `stop`, on a device whose allocator can.
     allocator: CachingAllocator | None = None
     _placeholder_bytes = 0
@@ -86,12 +86,13 @@ class Device(ABC):
         """Called before each operator, on devices that run ahead."""
         return False
 
-    def current_stream(self) -> Any:
-        return None
+    def streams(self) -> Iterable[Any]:
+        """All that operators have run on."""
+        return (None,)
 
-    def as_if_earlier_on(self, stream: Any) -> AbstractContextManager[None]:
-        """Runs operators on `stream`, ahead of whatever any stream is given afterwards."""
-        return nullcontext()
+    def copy(self, target: Storage, source: Storage) -> None:
+        """Within the device, ahead of whatever any stream is given afterwards."""
+        target.copy_(source)
 
     def register(self, address: int, size: int) -> Callable[[], None]:
         """Prepares host memory for `download` and `upload`; the result undoes that. Raises OSError."""

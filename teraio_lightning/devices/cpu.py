@@ -22,11 +22,12 @@ _LEAST_SLACK = 8 * MIB
 
 
 class CpuDevice(Device):
+    """Owns the estimate of how much of the process's memory is not tensors."""
+
     torch_device = torch.device("cpu")
     chunk_size = 2 * MIB
     runs_ahead = False
     reads_host = True
-    caches_memory = False
 
     def __init__(self) -> None:
         self._untracked = 0  # bytes that are neither tensors nor free

@@ -14,8 +14,7 @@ from __future__ import annotations
 
 import errno
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -30,6 +29,8 @@ _HOST_REGISTER_PORTABLE = 1
 
 
 class CudaDevice(Device):
+    """Owns the list of compute streams, the I/O threads' streams, and every wait between them."""
+
     chunk_size = 16 * MIB
     runs_ahead = True
     reads_host = False
@@ -37,7 +38,8 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self.torch_device = torch.device("cuda", self._index)
-        self._main_stream, self._main_id = self.current_stream(), current_cuda_stream_id(self._index)
+        self._main_stream = torch.cuda.current_stream(self._index)
+        self._main_id = current_cuda_stream_id(self._index)
         self._streams = {self._main_id: self._main_stream}
         self._io = threading.local()
 
@@ -68,27 +70,25 @@ class CudaDevice(Device):
     def is_on_side_stream(self) -> bool:
         identity = current_cuda_stream_id(self._index)
         if identity not in self._streams and not torch.cuda.is_current_stream_capturing():
-            stream = self.current_stream()
-            for known in self._streams.values():  # its owner cannot know of deferred operators, or of moves
+            stream = torch.cuda.current_stream(self._index)
+            for known in self._streams.values():  # its owner cannot know of our copies
                 stream.wait_stream(known)
             self._streams[identity] = stream
         return identity != self._main_id
 
-    def current_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.current_stream(self._index)
-
-    @contextmanager
-    def as_if_earlier_on(self, stream: Any) -> Iterator[None]:
+    def streams(self) -> Iterable[torch.cuda.Stream]:
         self.is_on_side_stream()
-        with torch.cuda.stream(stream):
-            yield
-        for other in self._streams.values():
-            if other != stream:
-                other.wait_stream(stream)
+        return self._streams.values()
+
+    def copy(self, target: Storage, source: Storage) -> None:
+        target.copy_(source)
+        current = torch.cuda.current_stream(self._index)
+        for other in self.streams():
+            if other != current:
+                other.wait_stream(current)
 
     def fence(self) -> Fence:
-        self.is_on_side_stream()
-        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self._streams.values()]
+        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self.streams()]
 
         def wait() -> None:
             self._io_stream()

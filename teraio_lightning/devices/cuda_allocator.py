@@ -26,6 +26,8 @@ _PLACEMENT_SETTINGS = ("max_split_size_mb", "roundup_power2_divisions")
 
 
 class AllocatorStats(NamedTuple):
+    """The allocator's own counters."""
+
     active: int = 0  # in use, or freed but awaiting a stream that it was recorded on
     peak: int = 0
     ever_allocated: int = 0
@@ -44,7 +46,7 @@ class Segment(NamedTuple):
 
 
 class CachingAllocator:
-    """Owns the allocator's cap and settings for the length of a session."""
+    """Owns the allocator's cap and settings while offloading."""
 
     def __init__(self, index: int, stream: torch.cuda.Stream, budget: int) -> None:
         """`stream` is the one that training computes on. "The pool" below is its pool of large blocks."""

@@ -22,6 +22,8 @@ def shipped_models() -> list[str]:
 
 
 class CausalLM(LightningModule):
+    """A Hugging Face model on the meta device, trained with fused AdamW."""
+
     def __init__(self, source: Any) -> None:
         """`source` is a config, the name of a shipped one, or whatever `AutoConfig` can load."""
         super().__init__()

@@ -16,10 +16,10 @@ from teraio_lightning.estimation.causal_lm import CausalLM
 from teraio_lightning.estimation.roofline import GPUS
 from teraio_lightning.estimation.tracing import trace_module
 from teraio_lightning.planning.files import StoredPlan, save_plan
-from teraio_lightning.planning.outlook import terabytes_a_day, what_if
 from teraio_lightning.planning.plan import Machine
 from teraio_lightning.planning.planner import make_plan
 from teraio_lightning.planning.summary import summarise
+from teraio_lightning.planning.what_if import terabytes_a_day, what_if
 from teraio_lightning.units import format_size
 
 _PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}

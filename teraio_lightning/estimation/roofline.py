@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.operators.facts import Operator
 from teraio_lightning.torch_private import flops_of, storage_of, tree_leaves
 
 _LAUNCH_SECONDS = 4e-6

@@ -16,15 +16,15 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from typing_extensions import override
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.estimation.fake import FakeEngine
+from teraio_lightning.estimation.fake import FakeMode, FakeRunner
 from teraio_lightning.estimation.roofline import Gpu
+from teraio_lightning.execution.recorder import Recorder
+from teraio_lightning.integrations.blocks import repeated_blocks
+from teraio_lightning.memory.adoption import adopt, named_state
+from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.optim.sliced_update import sliced_update
 from teraio_lightning.planning.trace import TensorRecord, Trace
 from teraio_lightning.planning.variations import with_batches
-from teraio_lightning.runtime.adoption import adopt, named_state
-from teraio_lightning.runtime.engine import SLICE
-from teraio_lightning.runtime.optimizers import sliced_update
-from teraio_lightning.runtime.recorder import Recorder
-from teraio_lightning.strategy.blocks import repeated_blocks
 
 _DISTINCT_BATCHES = 3  # of a step: the first, the last, and those between
 _GATHERED_BLOCKS = 2  # under FSDP: the one that runs, and the next
@@ -38,17 +38,16 @@ def trace_module(
     budget: int,
     batches: int,
     devices: int,
-    defer_update: bool = False,
     **settings: Any,
 ) -> Trace:
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
-    engine = FakeEngine(gpu)
-    engine.slice_size, engine.may_defer = int(budget * SLICE) * devices, defer_update
-    module, traced = engine.copy_of(module), min(batches, _DISTINCT_BATCHES)
-    recording = _Recording(engine, traced)
-    with _quiet(), torch.random.fork_rng(devices=[]), engine:
+    runner = FakeRunner(gpu)
+    runner.memory.budget.slice_size = int(budget * SLICE) * devices
+    module, traced = runner.copy_of(module), min(batches, _DISTINCT_BATCHES)
+    recording = _Recording(runner, traced)
+    with _quiet(), torch.random.fork_rng(devices=[]), FakeMode(runner):
         Trainer(
-            strategy=_Slicing(engine, recording.label),
+            strategy=_Slicing(runner, recording.label),
             accelerator="cpu",
             devices=1,
             barebones=True,
@@ -77,9 +76,11 @@ class _Batches:
 
 
 class _Slicing(SingleDeviceStrategy):
-    def __init__(self, engine: FakeEngine, label: Callable[[Trainer], None]) -> None:
+    """Steps the optimizer as teraio would, and moves nothing."""
+
+    def __init__(self, runner: FakeRunner, label: Callable[[Trainer], None]) -> None:
         super().__init__("cpu")
-        self._engine, self._label = engine, label
+        self._runner, self._label = runner, label
 
     @override
     def optimizer_step(
@@ -88,7 +89,7 @@ class _Slicing(SingleDeviceStrategy):
         module = self.lightning_module
         assert module is not None
         label = partial(self._label, module.trainer)
-        with sliced_update(self._engine, optimizer, label, may_start_early=module.automatic_optimization):
+        with sliced_update(self._runner, optimizer, label, may_start_early=module.automatic_optimization):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
@@ -101,33 +102,37 @@ class _Slicing(SingleDeviceStrategy):
 
 
 class _Recording(Callback):
-    def __init__(self, engine: FakeEngine, batches: int) -> None:
-        self._engine, self._batches = engine, batches
+    """Owns the trace of the second epoch."""
+
+    def __init__(self, runner: FakeRunner, batches: int) -> None:
+        self._runner, self._batches = runner, batches
         self.trace: Trace | None = None
 
     def label(self, trainer: Trainer) -> None:
-        adopt(self._engine, named_state(trainer.lightning_module, trainer.optimizers))
+        adopt(self._runner.memory, named_state([trainer.lightning_module], trainer.optimizers))
 
     @override
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        engine = self._engine
+        step = self._runner.step
         if batch_idx == 0:
             self.label(trainer)
             if trainer.current_epoch:
-                engine.recorders = [Recorder(engine.table, engine.device, distributed=False)]
-                engine.residency.on_death.append(engine.recorders[0].died)
-        for recorder in engine.recorders:
+                step.recorders = [
+                    Recorder(self._runner.memory, partial(self.label, trainer), distributed=False)
+                ]
+        for recorder in step.recorders:
             recorder.start_batch()
 
     @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._engine.recorders and batch_idx + 1 == self._batches:
-            self.label(trainer)
-            recording = self._engine.recorders.pop().finish()
+        if self._runner.step.recorders and batch_idx + 1 == self._batches:
+            recorder = self._runner.step.recorders.pop()
+            recorder.stop()
+            recording = recorder.finish()
             self.trace = recording and recording.trace
 
 

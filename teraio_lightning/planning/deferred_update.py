@@ -1,4 +1,4 @@
-"""Moves the optimizer's update into the next forward pass, each part to just before its result is used."""
+"""Plans of format 1 may have moved the update into the next forward pass. Reports still show them."""
 
 from __future__ import annotations
 
@@ -6,47 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from teraio_lightning.planning.trace import Delay, Trace
-
-
-def latest_delays(trace: Trace) -> tuple[Delay, ...]:
-    """Empty if something in the step needs a result of the update. The operators keep their order."""
-    delayed = [position for position, op in enumerate(trace.ops) if op.deferrable]
-    touched: set[int] = set()
-    for op in trace.ops[delayed[0] :] if delayed else ():
-        if op.deferrable:
-            touched.update(op.inputs, op.outputs)
-        elif not touched.isdisjoint(op.inputs):
-            return ()
-    first_use: dict[int, int] = {}
-    for position, op in enumerate(trace.ops[: delayed[0]] if delayed else ()):
-        for slot in touched.intersection(op.inputs):
-            born = trace.tensors[slot].born
-            if born is None or born > position:  # otherwise this is its successor
-                first_use.setdefault(slot, position)
-    if not first_use:
-        return ()
-
-    # A gradient must not outlive the birth of the next one.
-    births = (born for slot in touched if (born := trace.tensors[slot].born) is not None)
-    before = min(max(first_use.values()), min(births, default=delayed[0]))
-    # Operators that share a tensor go together, so that their tensors visit memory once.
-    group_of: dict[int, int] = {}
-    groups: list[list[int]] = []
-    for position in delayed:
-        slots = [
-            slot
-            for slot in trace.ops[position].inputs + trace.ops[position].outputs
-            if trace.tensors[slot].movable
-        ]
-        group = min((group_of[slot] for slot in slots if slot in group_of), default=len(groups))
-        groups[group:] = [[*(member for merged in groups[group:] for member in merged), position]]
-        group_of.update(dict.fromkeys(slots, group))
-    delays = []
-    for members in reversed(groups):
-        uses = (first_use.get(slot, before) for position in members for slot in trace.ops[position].inputs)
-        before = min(before, *uses)
-        delays += [Delay(position, before) for position in reversed(members)]
-    return tuple(reversed(delays))
 
 
 def with_delays(trace: Trace, delays: Sequence[Delay]) -> Trace:

@@ -26,6 +26,8 @@ _LARGEST_NUMBER = 1 << 48
 
 @dataclass(frozen=True)
 class StoredPlan:
+    """The contents of a plan file."""
+
     fingerprint: str  # of the run that was traced
     budget: int
     trace: Trace
@@ -36,6 +38,8 @@ class StoredPlan:
 
 
 class _Header(BaseModel):
+    """What every version of the file has."""
+
     format: Literal["teraio-plan"]
     version: int
 

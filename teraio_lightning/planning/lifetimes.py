@@ -36,6 +36,8 @@ class Periods(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
+    """A step as arrays, with its recipes applied."""
+
     trace: Trace
     seconds: Floats  # of each operator, recomputation before it included
     demand: Ints  # at each operator if nothing moves, less what is dormant or dropped

@@ -9,6 +9,8 @@ STALL = "stall"
 
 
 class Span(NamedTuple):
+    """A time during which a link moved bytes, or training waited."""
+
     track: str  # one of the simulator's links, or STALL
     start: float  # seconds into the step
     end: float
@@ -17,6 +19,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
+    """One optimizer step. Sizes are bytes."""
+
     seconds: float
     stall_seconds: float
     peak: int

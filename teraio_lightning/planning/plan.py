@@ -65,14 +65,15 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Plan:
+    """What leaves memory when, and for where."""
+
     machine: Machine
     moves: tuple[Move, ...]
     recipes: tuple[Recipe, ...]
     prediction: Prediction
     bound_seconds: float  # no plan for this trace and machine is faster
-    # The update may move into backward, or else into the next forward pass.
-    early_slices: tuple[int, ...] = ()
-    delays: tuple[Delay, ...] = ()
+    early_slices: tuple[int, ...] = ()  # of the update, which run during backward
+    delays: tuple[Delay, ...] = ()  # only in stored plans; training plans such a step again
 
     def reordered(self, trace: Trace) -> Trace:
         """The trace with its update moved, to which `moves` and `recipes` refer."""

@@ -1,4 +1,4 @@
-"""The planner: the fluid program chooses what to evict, and the simulator chooses among its roundings."""
+"""The planner: the LP relaxation chooses what to evict, and the simulator chooses among its roundings."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from teraio_lightning.planning import recompute as recomputation
-from teraio_lightning.planning.deferred_update import latest_delays, with_delays
 from teraio_lightning.planning.early_update import movable_slices, with_early_slices
-from teraio_lightning.planning.fluid import RECOMPUTE, Fluid
 from teraio_lightning.planning.lifetimes import Lifetimes, Workload
 from teraio_lightning.planning.plan import Machine, Plan, Recipe
+from teraio_lightning.planning.relaxation import RECOMPUTE, Relaxation
 from teraio_lightning.planning.schedule import (
     Schedule,
     from_moves,
@@ -26,9 +25,9 @@ from teraio_lightning.planning.schedule import (
 )
 from teraio_lightning.planning.simulator import Outcome, simulate
 from teraio_lightning.planning.timing import time_reads
-from teraio_lightning.planning.trace import Delay, Trace
+from teraio_lightning.planning.trace import Trace
 
-# In the order tried: the share of memory that the fluid program leaves unused, and the reads' slack.
+# In the order tried: the share of memory that the LP relaxation leaves unused, and the reads' slack.
 _ROUNDINGS = ((0.04, 0.01), (0.1, 0.01), (0.015, 0.0), (0.065, 0.1), (0.2, 0.0), (0.0, 0.05))
 # Likewise: that share while recipes are chosen, and the share that recipes which need each other may fill.
 _RECOMPUTINGS = ((0.1, 0.2), (0.1, 0.1), (0.04, 0.2), (0.18, 0.1))
@@ -40,6 +39,8 @@ _WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
 
 
 class _Candidate(NamedTuple):
+    """A simulated plan."""
+
     workload: Workload
     recipes: tuple[Recipe, ...]
     schedule: Schedule
@@ -65,19 +66,18 @@ class _Approach:
         machine: Machine,
         recompute: bool,
         early: tuple[int, ...] = (),
-        delays: tuple[Delay, ...] = (),
     ) -> None:
         self._lifetimes, self._machine = lifetimes, machine
-        self.early, self.delays = early, delays
-        self.handicap = _WORTHWHILE ** (bool(early or delays) + recompute)
+        self.early = early
+        self.handicap = _WORTHWHILE ** (bool(early) + recompute)
         self._workload = lifetimes.plain
         self._recipes = recomputation.candidates(self._workload) if recompute else {}
         self._costs = recomputation.costs(lifetimes.trace, self._recipes)
-        self._fluid = Fluid(self._workload, machine, self._costs)
-        self.bound = self._fluid.bound()
+        self._relaxation = Relaxation(self._workload, machine, self._costs)
+        self.bound = self._relaxation.bound()
         self._close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if recompute else _CLOSE_ENOUGH)
         self._candidates = (
-            self._with_recipes() if recompute else self._roundings(self._workload, (), self._fluid)
+            self._with_recipes() if recompute else self._roundings(self._workload, (), self._relaxation)
         )
 
     @cached_property
@@ -99,24 +99,26 @@ class _Approach:
         return self._close_enough * self.handicap < score
 
     def with_recomputation(self) -> _Approach:
-        return _Approach(self._lifetimes, self._machine, True, self.early, self.delays)
+        return _Approach(self._lifetimes, self._machine, True, self.early)
 
     def release(self) -> None:
         """Frees the solvers, which are most of the planner's memory."""
-        del self._candidates, self._fluid
+        del self._candidates, self._relaxation
 
     def _with_recipes(self) -> Iterator[_Candidate]:
         """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
         machine, sizes, searches = self._machine, self._workload.periods.size, []
         for reserve, largest_group in _RECOMPUTINGS:
-            chosen = np.flatnonzero(self._fluid.choose(reserve * machine.memory).fates == RECOMPUTE).tolist()
+            chosen = np.flatnonzero(
+                self._relaxation.choose(reserve * machine.memory).fates == RECOMPUTE
+            ).tolist()
             chosen.sort(key=lambda index: self._costs[index] / sizes[index])
             wanted = map(self._recipes.__getitem__, chosen)
             recipes = recomputation.combine(
                 self._lifetimes.trace, wanted, int(largest_group * machine.memory)
             )
             workload = self._lifetimes.workload(recipes)
-            search = self._roundings(workload, recipes, Fluid(workload, machine))
+            search = self._roundings(workload, recipes, Relaxation(workload, machine))
             yield (first := next(search))
             searches.append((first.seconds, search))
         searches.sort(key=lambda pair: pair[0])
@@ -124,13 +126,13 @@ class _Approach:
             yield from candidates
 
     def _roundings(
-        self, workload: Workload, recipes: tuple[Recipe, ...], fluid: Fluid
+        self, workload: Workload, recipes: tuple[Recipe, ...], relaxation: Relaxation
     ) -> Iterator[_Candidate]:
         machine = self._machine
         first, *others = _ROUNDINGS
         # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
         for reserve, slack in (first, *(sorted(others, key=sum) if recipes else others)):
-            choice = fluid.choose(reserve * machine.memory)
+            choice = relaxation.choose(reserve * machine.memory)
             schedule = time_reads(
                 workload, machine, make_fit(workload, machine, choice.fates), choice.durations, slack
             )
@@ -169,7 +171,6 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
         replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
         bound,
         chosen.early,
-        chosen.delays,
     )
 
 
@@ -214,20 +215,15 @@ def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tupl
             return approaches, ideal
         approaches.append(approaches[0].with_recomputation())
     recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
-    early, delays = movable_slices(trace), latest_delays(trace)
-    if (early or delays) and not room_to_gain():
+    if not (early := movable_slices(trace)):
+        return approaches, bound()
+    if not room_to_gain():
         return approaches, ideal
-    moved = []
-    if delays:
-        order = Lifetimes(with_delays(trace, delays))
-        moved.append(_Approach(order, machine, recomputing_pays, delays=delays))
-    if early:
-        order = Lifetimes(with_early_slices(trace, early))
-        if least_memory(order.plain) <= machine.memory:
-            moved.append(_Approach(order, machine, recomputing_pays, early=early))
-    approaches += moved
-    if moved and recompute and not recomputing_pays:  # it may pay once the update has moved
-        if not room_to_gain():
-            return approaches, ideal
-        approaches += [approach.with_recomputation() for approach in moved]
+    order = Lifetimes(with_early_slices(trace, early))
+    if least_memory(order.plain) <= machine.memory:
+        approaches.append(_Approach(order, machine, recomputing_pays, early))
+        if recompute and not recomputing_pays:  # it may pay once the update has moved
+            if not room_to_gain():
+                return approaches, ideal
+            approaches.append(approaches[-1].with_recomputation())
     return approaches, bound()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from teraio_lightning.planning.fluid import HOST, SSD, STAY
 from teraio_lightning.planning.lifetimes import Flags, Ints, Workload, spread
 from teraio_lightning.planning.plan import Machine, Move
+from teraio_lightning.planning.relaxation import HOST, SSD, STAY
 
 
 class Schedule(NamedTuple):

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from teraio_lightning.planning.fluid import SSD
 from teraio_lightning.planning.lifetimes import Floats, Ints, Workload
 from teraio_lightning.planning.plan import Machine, Prediction
+from teraio_lightning.planning.relaxation import SSD
 from teraio_lightning.planning.schedule import Schedule
 from teraio_lightning.planning.trace import KINDS, Kind
 
@@ -28,6 +28,8 @@ _HERE, _WRITING, _AWAY, _READING = range(4)
 
 
 class Shipment(NamedTuple):
+    """One simulated transfer."""
+
     link: int  # into LINKS
     tensor: int
     start: float  # seconds into the step
@@ -36,6 +38,8 @@ class Shipment(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a simulated steady step did."""
+
     prediction: Prediction
     stalls: Floats  # before each operator
     memory: Ints  # during each operator
@@ -79,6 +83,8 @@ def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcom
 
 
 class _Run:
+    """Owns the simulated clock, memory and links."""
+
     def __init__(self, workload: Workload, machine: Machine, schedule: Schedule) -> None:
         chosen = np.flatnonzero(schedule.fates)
         periods, self.length = workload.periods, len(workload.seconds)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from teraio_lightning.planning.fluid import HOST, SSD, STAY
 from teraio_lightning.planning.lifetimes import Floats, Ints, Workload, spread
 from teraio_lightning.planning.plan import Machine
+from teraio_lightning.planning.relaxation import HOST, SSD, STAY
 from teraio_lightning.planning.schedule import Schedule, away
 
 _JITTER = 0.5  # how much slower than planned a link may be, where there is room to allow for it

@@ -10,6 +10,8 @@ KINDS: tuple[Kind, ...] = ("weights", "gradients", "optimizer state", "activatio
 
 
 class Op(NamedTuple):
+    """One call of an operator."""
+
     name: str
     seconds: float
     inputs: tuple[int, ...]  # indices into `Trace.tensors`, in argument order
@@ -17,7 +19,7 @@ class Op(NamedTuple):
     writes: tuple[int, ...] = ()  # the inputs it may change
     replayable: bool = False  # running it again gives the same bits and has no other effect
     updates: bool = False  # part of the optimizer's update
-    deferrable: bool = False  # and it could wait until one of its tensors is used
+    deferrable: bool = False  # only in stored traces, as `Plan.delays` is
 
 
 class TensorRecord(NamedTuple):
@@ -50,6 +52,8 @@ class Delay(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    """The operators of one step, and the storages that they use."""
+
     ops: tuple[Op, ...]
     tensors: tuple[TensorRecord, ...]
     batch_starts: tuple[int, ...] = (0,)

@@ -49,7 +49,3 @@ def with_larger_batch(trace: Trace, factor: int) -> Trace:
     )
     ops = (op if op.updates else op._replace(seconds=op.seconds * factor) for op in trace.ops)
     return replace(trace, ops=tuple(ops), tensors=tuple(tensors))
-
-
-def with_fixed_update(trace: Trace) -> Trace:
-    return replace(trace, ops=tuple(op._replace(deferrable=False) for op in trace.ops), slices=())

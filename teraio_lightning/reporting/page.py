@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 
 from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.outlook import terabytes_a_day, what_if
+from teraio_lightning.planning.what_if import terabytes_a_day, what_if
 from teraio_lightning.reporting.charts import as_svg, link_chart, memory_chart
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.units import format_size
@@ -20,6 +20,8 @@ _FATES = {"ssd": "goes to SSD", "host": "goes to host RAM"}
 
 
 class _Row(NamedTuple):
+    """One line of a table."""
+
     size: int
     name: str
     kind: str

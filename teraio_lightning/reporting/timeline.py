@@ -13,6 +13,8 @@ from teraio_lightning.planning.trace import KINDS, Kind
 
 
 class Timeline:
+    """The simulated step that the charts show."""
+
     def __init__(self, stored: StoredPlan) -> None:
         plan = stored.plan
         self.trace = trace = plan.reordered(stored.trace)

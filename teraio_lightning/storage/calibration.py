@@ -25,6 +25,8 @@ _CACHE_SECONDS = 7 * 24 * 3600
 
 
 class Speed(NamedTuple):
+    """Bytes a second."""
+
     read: PositiveFloat
     write: PositiveFloat
 

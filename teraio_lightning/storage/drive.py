@@ -39,6 +39,8 @@ def drawback(directory: Path) -> str | None:
 
 
 class Drive:
+    """Owns one offload file and its space."""
+
     def __init__(self, directory: Path, while_named: Callable[[str], None] | None = None) -> None:
         """`while_named` receives the file's path just before that is removed."""
         self.directory = directory

@@ -9,10 +9,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import Any, NamedTuple
 
 from teraio_lightning.devices import Fence
 from teraio_lightning.errors import OffloadError
+from teraio_lightning.storage.transfer import Transfer
 from teraio_lightning.torch_private import Storage, profiler_label
 
 # With transfers outstanding and no chunk finished for this long, the drive or a thread counts as hung.
@@ -21,6 +23,8 @@ HANG_SECONDS = 120.0
 
 
 class Chunk(NamedTuple):
+    """The part of a storage that one I/O call moves."""
+
     start: int  # within the storage
     offset: int  # within the file or arena
     length: int
@@ -50,35 +54,44 @@ class Lane:
 
     def __init__(self, name: str, move: Mover, workers: int, throttle: Throttle | None = None) -> None:
         self.name, self.move, self.workers, self.throttle = name, move, workers, throttle
-        self.queue: list[tuple[float, int, Transfer, deque[Chunk]]] = []
+        self.queue: list[tuple[float, int, ThreadedTransfer, deque[Chunk]]] = []
         self.wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # holds the GIL less than a semaphore
         self.moved = 0
 
 
-class Transfer:
-    """A storage on its way. It holds the storage weakly, so a tensor that dies is not written out."""
-
-    __slots__ = ("cancelled", "error", "fence", "moving", "owner", "parts", "remaining", "storage")
+class ThreadedTransfer(Transfer):
+    """Owns the chunks that are left. It holds the storage weakly, so a tensor that dies is not written."""
 
     def __init__(
         self,
+        executor: Executor,
         storage: Callable[[], Storage | None],
         fence: Fence,
         parts: Iterable[tuple[Lane, list[Chunk]]],
         owner: Any,
     ) -> None:
-        self.storage, self.fence, self.owner = storage, fence, owner
+        self._executor, self.storage, self.fence, self.owner = executor, storage, fence, owner
         self.parts = [(lane, deque(chunks)) for lane, chunks in parts]
         self.remaining = sum(len(chunks) for _, chunks in self.parts)
-        self.moving = 0
+        self.moving = 0  # threads
         self.cancelled = False
-        self.error: BaseException | None = None
+
+    def wait(self, stream: Any) -> None:
+        self._executor.wait_until(lambda: not self.remaining)
+
+    def expedite(self) -> None:
+        self._executor.submit(self, -inf)
+
+    def cancel(self) -> bool:
+        return self._executor.cancel(self)
 
 
 class Executor:
+    """Owns the I/O threads, and the queue of transfers that they have finished."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition(threading.Lock())
-        self._finished: queue.SimpleQueue[Transfer] = queue.SimpleQueue()
+        self.finished: deque[Transfer] = deque()  # completed or failed, and perhaps cancelled since
         self._order = itertools.count()
         self._threads: dict[Lane, list[threading.Thread]] = {}
         self._closing = False
@@ -87,7 +100,7 @@ class Executor:
         self.hung = False
         self.log: list[tuple[str, float, float, int]] | None = None  # lane, start, end and length of chunks
 
-    def submit(self, transfer: Transfer, priority: float) -> None:
+    def submit(self, transfer: ThreadedTransfer, priority: float) -> None:
         """Lower priorities go first. Submitting again with a lower one makes a transfer overtake."""
         for lane, chunks in transfer.parts:
             if lane not in self._threads:
@@ -97,8 +110,8 @@ class Executor:
             for _ in range(min(lane.workers, max(len(chunks), 1)) - lane.wakeups.qsize()):
                 lane.wakeups.put(True)
 
-    def cancel(self, transfer: Transfer) -> bool:
-        """Afterwards no thread touches the transfer, unless `hung`. Returns whether it had succeeded."""
+    def cancel(self, transfer: ThreadedTransfer) -> bool:
+        """Afterwards no thread touches the transfer, unless `hung`."""
         with self._changed:
             succeeded = not (transfer.remaining or transfer.error or transfer.cancelled)
             transfer.cancelled = True
@@ -108,21 +121,18 @@ class Executor:
                 self.hung = True
         return succeeded
 
-    def finished(self, *, wait: bool) -> Transfer | None:
-        """The next transfer that completed or failed. It may have been cancelled since."""
-        if not wait:
-            return None if self._finished.empty() else self._finished.get()
-        while True:
+    def wait_until(self, done: Callable[[], object]) -> None:
+        """`done` is asked whenever a transfer finishes. Raises OffloadError if nothing moves any more."""
+        with self._changed:
             before = self._progress
-            try:
-                return self._finished.get(timeout=0 if self.hung else HANG_SECONDS)
-            except queue.Empty:
-                if self._progress == before and (self._moving or not self._at_fences):
+            while not self._changed.wait_for(done, 0 if self.hung else HANG_SECONDS):
+                if self._progress == before and (self.hung or self._moving or not self._at_fences):
                     self.hung = True
                     raise OffloadError(
                         f"No offload transfer has made progress for {HANG_SECONDS:.0f} s. "
                         "Check the drive, or choose another with offload_dirs."
-                    ) from None
+                    )
+                before = self._progress
 
     def note(self, name: str, start: float, length: int = 0) -> None:
         if (log := self.log) is not None:
@@ -187,8 +197,8 @@ class Executor:
             self._moving -= moving
             transfer.moving -= moving
             transfer.remaining -= 1
-            if transfer.cancelled:
+            if not (transfer.remaining or transfer.cancelled):
+                self.finished.append(transfer)
+            if not transfer.remaining or transfer.cancelled:
                 self._changed.notify_all()
-            elif not transfer.remaining:
-                self._finished.put(transfer)
         return True

@@ -13,6 +13,8 @@ from teraio_lightning.torch_private import Storage, address_of
 
 
 class _Expected(NamedTuple):
+    """The checksums of one mapping."""
+
     file: Mapping  # a second one, since the tensor's own also shows what has been written to it since
     checksums: list[tuple[int, int, int]]  # start, length and CRC
 

@@ -15,18 +15,21 @@ from teraio_lightning.libc import Mapping
 from teraio_lightning.storage import gds, integrity
 from teraio_lightning.storage.calibration import Speed, calibrate
 from teraio_lightning.storage.drive import Drive
-from teraio_lightning.storage.executor import Chunk, Executor, Lane, Throttle, Transfer
+from teraio_lightning.storage.executor import Chunk, Executor, Lane, ThreadedTransfer, Throttle
 from teraio_lightning.storage.extents import PAGE
 from teraio_lightning.storage.host import HostArena
 from teraio_lightning.storage.staged import StagedFile
+from teraio_lightning.storage.transfer import Transfer
 from teraio_lightning.torch_private import Storage, profiler_label
-from teraio_lightning.units import round_up
+from teraio_lightning.units import format_size, round_up
 
 HOST = -1  # the medium of a piece in host RAM; drives count from 0
 _LONGEST_THROTTLED_CHUNK = 0.02  # seconds
 
 
 class OffloadFile(Protocol):
+    """A way for chunks to travel between the device and one drive."""
+
     drive: Drive
     checksums: dict[int, int] | None  # of each chunk, by its offset
 
@@ -36,6 +39,8 @@ class OffloadFile(Protocol):
 
 
 class Piece(NamedTuple):
+    """The part of a storage that lies in one medium."""
+
     medium: int
     start: int  # within the storage
     offset: int  # within the medium
@@ -47,6 +52,8 @@ Copy = tuple[Piece, ...]
 
 
 class Traffic(NamedTuple):
+    """Bytes moved so far."""
+
     ssd_read: int
     ssd_written: int
     host_read: int
@@ -54,6 +61,8 @@ class Traffic(NamedTuple):
 
 
 class Store:
+    """Owns one rank's offload files and host arena, and the lanes to and from each."""
+
     def __init__(
         self,
         device: Device,
@@ -64,8 +73,10 @@ class Store:
         backend: Backend = "auto",
         checksums: bool = False,
         on_calibration: Callable[[Path], object] = str,
+        shared_with: Sequence[Path] = (),
     ) -> None:
-        self.device, self.bandwidth = device, bandwidth
+        """`shared_with` are the directories of this machine's other ranks."""
+        self.device, self._bandwidth, self._all_directories = device, bandwidth, [*directories, *shared_with]
         self._on_calibration = on_calibration
         self.executor = Executor()
         self.host = HostArena(host_memory, device)
@@ -109,6 +120,26 @@ class Store:
     @cached_property
     def speeds(self) -> list[Speed]:
         return [calibrate(file.drive, self._on_calibration) for file in self.files]
+
+    def share_of_speed(self) -> Speed:
+        """What this rank can count on, from all its drives together."""
+        shares = [(speed, self._users_of(f.drive)) for speed, f in zip(self.speeds, self.files, strict=True)]
+        totals = (sum(speed[way] / users for speed, users in shares) for way in range(2))
+        return Speed(*(min(total, self._bandwidth or total) for total in totals))
+
+    def check_space(self, size: int) -> None:
+        """Raises if the tiers cannot hold `size` bytes."""
+        drives = {_device_of(file.drive.directory): file.drive for file in self.files}.values()
+        free = sum(drive.free_space() / self._users_of(drive) for drive in drives)
+        free += sum(file.drive.size for file in self.files)
+        if (needed := size - self.host.capacity) > free:
+            raise ConfigError(
+                f"Training needs at least {format_size(needed)} in {self.describe()}, where "
+                f"{format_size(free)} is free. Free some space, or add a drive to offload_dirs."
+            )
+
+    def _users_of(self, drive: Drive) -> int:
+        return sum(_device_of(other) == _device_of(drive.directory) for other in self._all_directories)
 
     def traffic(self) -> Traffic:
         read, written = ([lane.moved for lane in lanes] for lanes in (self._reads, self._writes))
@@ -181,7 +212,7 @@ class Store:
     ) -> Transfer:
         parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy]
         with profiler_label(f"teraio: start {parts[0][0].name}"):
-            transfer = Transfer(storage, self.device.fence(), parts, owner)
+            transfer = ThreadedTransfer(self.executor, storage, self.device.fence(), parts, owner)
             self.executor.submit(transfer, priority)
         return transfer
 
@@ -218,3 +249,8 @@ class Store:
                     (p.offset, p.length) for c in self._permanent for p in c if p.medium == medium
                 )
             self._close_files()
+
+
+def _device_of(directory: Path) -> int:
+    """Another rank's directory may not exist yet."""
+    return next(path for path in (directory, *directory.parents) if path.exists()).stat().st_dev

@@ -11,20 +11,20 @@ import pytest
 import torch
 from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
 from lightning.pytorch.loggers import CSVLogger
-from support import MIB, Side, evict_everything, open_session
+from support import MIB, Side, evict_everything, open_offloader
 
 from teraio_lightning import BudgetError, OffloadMonitor
-from teraio_lightning.runtime.compaction import Compactor
-from teraio_lightning.runtime.forecast import forecast
-from teraio_lightning.runtime.operators import describe
+from teraio_lightning.memory.compaction import Compactor
+from teraio_lightning.operators.facts import describe
+from teraio_lightning.operators.forecast import forecast
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
 
 CUDA = torch.device("cuda")
 
 
 @contextmanager
-def session(**options):
-    with open_session(**OPTIONS | options) as opened:
+def offloading(**options):
+    with open_offloader(**OPTIONS | options) as opened:
         Allocator.reset()
         yield opened
 
@@ -49,7 +49,7 @@ def holds(tensor, value):
 def churn(seed, side_stream=None):
     """Tensors of very different sizes come and go, and each keeps its value."""
     choose, live = random.Random(seed), {}
-    with session():
+    with offloading():
         for value in range(200):
             if value == 80:
                 Allocator.reset()
@@ -96,7 +96,7 @@ def test_the_users_settings_are_respected(theirs, expandable):
     torch.cuda.set_per_process_memory_fraction(0.75)
     try:
         split = torch.cuda.memory_stats()["max_split_size"]
-        with session():
+        with offloading():
             assert allocator_settings()[1] == expandable
             assert torch.cuda.memory_stats()["max_split_size"] == split
             assert all(holds(tensor, value) for value, tensor in enumerate(fill_the_budget()))
@@ -108,29 +108,29 @@ def test_the_users_settings_are_respected(theirs, expandable):
 
 
 def test_memory_that_nobody_has_written_costs_nothing():
-    with session() as opened:
+    with offloading() as opened:
         warm_up = torch.empty(3 * BUDGET, dtype=torch.uint8, device="cuda")
         assert warm_up.is_cuda
         del warm_up
         tensors = [torch.empty(5, 2 * MIB, device="cuda") for _ in range(12)]
         tensors += [torch.empty_like(tensors[0].t()), tensors[0].new_empty(10 * MIB)]
-        assert not any(opened.store.traffic()) and tensors[-2].stride() == (1, 2 * MIB)
+        assert not any(opened.stats.traffic) and tensors[-2].stride() == (1, 2 * MIB)
         for value, tensor in enumerate(tensors[:-1]):
             tensor[:].fill_(value)
         assert all(holds(tensor, value) for value, tensor in enumerate(tensors[:-1]))
         assert refusals()[0] == 0
-    assert holds(tensors[-1].fill_(3), 3)  # which was first used after the session
+    assert holds(tensors[-1].fill_(3), 3)  # which was first used after the offloader
 
 
 def test_tensors_from_data_make_room_like_any_other():
-    with session():
+    with offloading():
         kept = fill_the_budget()
         made = torch.tensor(torch.ones(20 * MIB).numpy(), device="cuda")
         assert holds(made, 1) and holds(kept[0], 0) and refusals()[0] == 0
 
 
 def test_copied_and_loaded_tensors_may_exceed_the_budget():
-    with session():
+    with offloading():
         tensors = fill_the_budget()
         torch.save(copy.deepcopy(tensors), "tensors.pt")
         assert all(holds(tensor, value) for value, tensor in enumerate(torch.load("tensors.pt")))
@@ -185,14 +185,14 @@ def test_a_workspace_is_learnt_and_planned_for():
         return model
 
     watch = compare_on_gpu(make_model, ooms=4)  # in the first step
-    routine = watch.session.pilot.training
-    assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in routine.trace.tensors)
+    stats = watch.offloader.stats
+    assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in stats.trace.tensors)
     assert watch.allocator[-1].allocated > 0.75 * BUDGET  # the OOM has cost nothing for good
 
 
 @pytest.mark.parametrize("size", [0.01, 4])
 def test_an_operator_that_has_written_is_undone_and_repeated(size):
-    with session():
+    with offloading():
         kept, count = fill_the_budget(), filled(size)
         counting(count, 150 * MIB)
         assert refusals()[0] > 0 and holds(count, 1) and holds(kept[0], 0)
@@ -208,7 +208,7 @@ def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
     monkeypatch.setattr(describe(torch.ops.teraio_tests.hungry.default), "random", True)
     torch.manual_seed(0)
     expected = hungry(filled(0.01), 0).cpu()
-    with session():
+    with offloading():
         kept = fill_the_budget()
         torch.manual_seed(0)
         assert torch.equal(hungry(filled(0.01), 150 * MIB).cpu(), expected) and refusals()[0] and kept
@@ -220,7 +220,7 @@ def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
         torch.empty(workspace, dtype=torch.uint8, device="cuda")
         torch._foreach_add_(tensors, 1)
 
-    with session(host_memory=0) as opened:
+    with offloading(host_memory=0) as opened:
         tensors = [filled(2) for _ in range(100)][::10]  # each keeps a page of 20 MiB from being given back
         increment_all(tensors, 150 * MIB)
         evict_everything(opened)
@@ -228,12 +228,12 @@ def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
 
 
 def test_what_eviction_cannot_cure_names_the_budget():
-    with session(), pytest.raises(BudgetError, match=r"hungry.*Raise memory_budget"):
+    with offloading(), pytest.raises(BudgetError, match=r"hungry.*Raise memory_budget"):
         hungry(filled(1), BUDGET)
 
 
 def test_an_operator_that_would_hide_an_oom_gets_room(like_a_convolution):
-    with session():
+    with offloading():
         for _ in range(2):
             kept = fill_the_budget()
             assert holds(settling(filled(24), 80 * MIB), 1) and kept
@@ -241,39 +241,39 @@ def test_an_operator_that_would_hide_an_oom_gets_room(like_a_convolution):
 
 
 def test_a_hidden_oom_is_not_silent(like_a_convolution):
-    with session(), pytest.warns(UserWarning, match="last bits"):
+    with offloading(), pytest.warns(UserWarning, match="last bits"):
         settling(filled(1), BUDGET)
 
 
 def test_blocks_that_await_another_stream_count():
-    with session() as opened:
+    with offloading() as opened:
         stream, tensor = torch.cuda.Stream(), filled(64)
-        limit = opened.room.limit
+        limit = opened.memory.budget.limit
         tensor.record_stream(stream)
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10**9)
         del tensor
-        opened.room.residency.reap()
-        opened.room.check_device()
-        assert opened.room.limit <= limit - 64 * MIB
+        opened.memory.residency.collect()
+        opened.memory.check_device()
+        assert opened.memory.budget.limit <= limit - 64 * MIB
 
 
 def test_the_link_is_measured_within_the_budget():
-    with session() as opened:
+    with offloading() as opened:
         kept = [filled(1.25) for _ in range(BUDGET // MIB)]
         del kept[::7]
-        with opened.engine.between_operators():
-            assert opened.machine().host_link > 1e8
+        with opened.memory.lock.between_operators():
+            assert opened._planner._machine().host_link > 1e8
         assert refusals()[0] == 0
 
 
 def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
     class Borrower(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            plans.append(trainer.strategy.session.pilot.training.plan)
+            plans.append(trainer.strategy.offloader.stats.plan)
             if trainer.global_step == 2:
-                trainer.strategy.session.room.make(BUDGET // 2)
-                trainer.strategy.session.room.expect_allocation(60 * MIB)
+                trainer.strategy.offloader.memory.make_room(BUDGET // 2)
+                trainer.strategy.offloader.memory.before_allocation(60 * MIB)
                 self.memory = new_storage(60 * MIB, CUDA)
             elif trainer.global_step == 11:
                 del self.memory

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import MIB, STANDIN, Model, batches, compare
 
-from teraio_lightning.runtime.residency import Residency
+from teraio_lightning.memory.residency import Residency
 from teraio_lightning.storage.store import Store
 
 pytestmark = pytest.mark.small_budget
@@ -64,11 +64,11 @@ def finish_at_once(method):
     def mutate(monkeypatch):
         original = getattr(Residency, method)
 
-        def careless(residency, block, *rest, **options):
-            result = original(residency, block, *rest, **options)
-            if block.transfer:
-                residency.store.executor.cancel(block.transfer)  # so that it cannot crash the process
-                residency._finish(block, block.transfer)
+        def careless(residency, record, *rest, **options):
+            result = original(residency, record, *rest, **options)
+            if record.transfer:
+                record.transfer.cancel()  # so that it cannot crash the process
+                residency._finish(record)
             return result
 
         monkeypatch.setattr(Residency, method, careless)
@@ -79,7 +79,7 @@ def finish_at_once(method):
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
 @pytest.mark.parametrize(
     "remove_wait",
-    [skip_fence("write"), skip_fence("read"), finish_at_once("leave"), finish_at_once("fetch")],
+    [skip_fence("write"), skip_fence("read"), finish_at_once("evict"), finish_at_once("fetch")],
     ids=["before-write", "before-read", "before-free", "before-use"],
 )
 def test_removing_any_wait_is_noticed(monkeypatch, remove_wait):

@@ -1,0 +1,1 @@
+"""Launches kernels, records steps, and follows plans."""

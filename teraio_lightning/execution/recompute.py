@@ -1,0 +1,217 @@
+"""Drops activations and makes them again by running their operators once more.
+
+Only operators are replayed, never Python, and only while their inputs are unchanged: before anything
+that a recipe relies on is written, every dropped tensor is brought back. Writes are followed only for
+storages that can be offloaded, so a recipe keeps its own copy of any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.execution.launcher import Launcher
+from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.operators.facts import Operator, describe
+from teraio_lightning.torch_private import Storage, raw_kernels, storage_of, tree_leaves
+from teraio_lightning.tracking.record import DROPPED, StorageRecord
+from teraio_lightning.units import MIB
+
+_LARGEST_COPIED_SOURCE = MIB
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], None]]  # reads it, writes it
+
+
+def _attribute(owner: object, name: str) -> _Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+# Process-wide settings that change results, and that a model may set for its forward pass alone.
+_SETTINGS: tuple[_Setting, ...] = (
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    _attribute(torch.backends.cuda.matmul, "fp32_precision"),
+    _attribute(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    _attribute(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    _attribute(torch.backends.mkldnn, "enabled"),
+    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+)
+
+
+class _View(NamedTuple):
+    """A tensor argument. Its storage is kept alive, or else made again from an origin."""
+
+    source: Storage | Origin
+    dtype: torch.dtype
+    offset: int
+    size: torch.Size
+    stride: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """An operator with all that its result depends on."""
+
+    op: Operator
+    args: list[Any]
+    kwargs: dict[str, Any]
+    random_state: torch.Tensor | None
+    settings: list[Any]
+
+
+class Origin(NamedTuple):
+    """How to make a storage again."""
+
+    call: Call
+    leaf: int  # which of the call's results
+
+
+class _Uncapturable(Exception):
+    """An argument could change unseen."""
+
+
+class Recomputer:
+    """Owns the origins of storages, and the set of those that an origin relies on."""
+
+    def __init__(self, memory: MemoryManager, launcher: Launcher) -> None:
+        self._launcher, self._pins, self._counters = launcher, memory.pins, memory.counters
+        self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
+        self.origins: dict[StorageRecord, Origin] = {}
+        self.sources: set[StorageRecord] = set()  # before one is written, `restore_all` must run
+        self._residency.on_death.append(self._forget)
+        memory.recompute = self._restore
+
+    def capture(self, op: Operator, args: Any, kwargs: Any, kept: Container[int | None]) -> Call | None:
+        """Notes a call that is about to run. Inputs whose slot is in `kept` are its sources."""
+        if not op.replayable or self._pins.scope:
+            return None
+        try:
+            templates = self._template(args, kept), {k: self._template(v, kept) for k, v in kwargs.items()}
+        except _Uncapturable:
+            return None
+        random_state = self._device.rng_state() if op.random else None
+        return Call(op, *templates, random_state, [read() for read, _ in _SETTINGS])
+
+    def attach(self, call: Call, result: Any, outputs: list[StorageRecord]) -> None:
+        for index, leaf in enumerate(tree_leaves(result)):
+            for record in self._registry.gather([leaf]):
+                # Composite operators such as `tensor_split` read indices and lengths without an operator.
+                if record in outputs and leaf.dtype != torch.int64:
+                    self.origins[record] = Origin(call, index)
+                    self.sources.add(record)
+
+    def allocate_on_first_use(self, op: Operator, args: Any, kwargs: Any) -> torch.Tensor:
+        """Answers `torch.empty` or a relative with a dropped tensor, whose recipe is to allocate it."""
+        like = op.kernel(*args, **kwargs | {"device": torch.device("meta")})
+        options = {"dtype": like.dtype, "device": self._registry.device}
+        storage, record = self._residency.track_dropped(storage_of(like).nbytes())
+        allocate = describe(torch.ops.aten.empty_strided.default)
+        settings = [read() for read, _ in _SETTINGS]
+        call = Call(allocate, [list(like.shape), list(like.stride())], options, None, settings)
+        self.origins[record] = Origin(call, 0)
+        return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
+
+    def drop(self, record: StorageRecord) -> None:
+        if record in self.origins:
+            self._residency.drop(record)
+
+    def keep(self, record: StorageRecord) -> None:
+        """Recomputes the storage if it was dropped, and sees to it that it is not dropped again."""
+        if record.state is DROPPED:
+            self._restore(record)
+        self.origins.pop(record, None)
+
+    def before_write(self, records: list[StorageRecord]) -> None:
+        if not self.sources.isdisjoint(records):
+            self.restore_all()
+
+    def restore_all(self) -> None:
+        """Ends every recipe. An empty tensor that was never used relies on nothing, and stays as it is."""
+        for record in [record for record in self.origins if record in self.sources]:
+            self.keep(record)
+        self.sources.clear()
+
+    def _restore(self, record: StorageRecord) -> None:
+        if (storage := record()) is None:
+            return
+        with raw_kernels():
+            contents = self._evaluate(self.origins[record], {})
+        self._residency.refill(record, self._registry.records[id(contents)])
+        del self.origins[record]
+        self._counters.recomputed_bytes += storage.nbytes()
+
+    def _forget(self, record: StorageRecord) -> None:
+        self.origins.pop(record, None)
+        self.sources.discard(record)
+
+    def _template(self, value: Any, kept: Container[int | None]) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._template(item, kept) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if (
+            value.layout != torch.strided
+            or value.is_conj()
+            or value.is_neg()
+            or value.is_nested
+            or value.is_quantized
+        ):
+            raise _Uncapturable
+        storage = storage_of(value)
+        record = self._registry.records.get(id(storage))
+        if record is None or record.pins:  # it could change unseen
+            raise _Uncapturable
+        source: Storage | Origin
+        if record.offloadable or record in self.origins:
+            self.sources.add(record)
+        if record in self.origins and record.slot not in kept:
+            source = self.origins[record]
+        elif record.offloadable:
+            source = storage
+        elif record.size <= _LARGEST_COPIED_SOURCE:  # an array, a pointer or another thread may write to it
+            source, _ = self._residency.copy_of(storage)
+        else:
+            raise _Uncapturable
+        return _View(source, value.dtype, int(value.storage_offset()), value.shape, value.stride())
+
+    def _evaluate(self, origin: Origin, made: dict[int, list[Any]]) -> Storage:
+        call = origin.call
+        if id(call) not in made:
+            args = self._build(call.args, made)
+            kwargs = {name: self._build(value, made) for name, value in call.kwargs.items()}
+            for record in self._registry.gather([args, list(kwargs.values())]):
+                if record.state == DROPPED:
+                    self._restore(record)
+            with self._as_it_was(call):
+                made[id(call)] = tree_leaves(self._launcher.run_unrecorded(call.op, args, kwargs))
+        return storage_of(made[id(call)][origin.leaf])
+
+    def _build(self, value: Any, made: dict[int, list[Any]]) -> Any:
+        if isinstance(value, list):
+            return [self._build(item, made) for item in value]
+        if not isinstance(value, _View):
+            return value
+        storage = self._evaluate(value.source, made) if isinstance(value.source, Origin) else value.source
+        tensor = torch.empty(0, dtype=value.dtype, device=storage.device)
+        return tensor.set_(storage, value.offset, value.size, value.stride)
+
+    @contextmanager
+    def _as_it_was(self, call: Call) -> Iterator[None]:
+        device = self._device
+        undo = [
+            (write, now, then)
+            for (read, write), then in zip(_SETTINGS, call.settings, strict=True)
+            if (now := read()) != then
+        ]
+        if call.random_state is not None:
+            undo.append((device.set_rng_state, device.rng_state(), call.random_state))
+        try:
+            for write, _, then in undo:
+                write(then)
+            yield
+        finally:
+            for write, now, _ in undo:
+                write(now)

@@ -1,0 +1,1 @@
+"""The Lightning strategies, with their checkpoints and sharding."""

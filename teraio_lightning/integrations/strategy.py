@@ -1,0 +1,261 @@
+"""What both strategies add to their Lightning base class."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from teraio_lightning.callbacks.profiler import LifetimeProfiler
+from teraio_lightning.config import OPTIONS, Directories, Size, TeraIOConfig, reject_unknown
+from teraio_lightning.errors import ConfigError, OffloadError
+from teraio_lightning.integrations.checkpoints import StreamingCheckpointIO
+from teraio_lightning.offloader import Offloader, Rank
+from teraio_lightning.patching import environment_default
+from teraio_lightning.registration import STRATEGIES
+from teraio_lightning.storage import integrity
+from teraio_lightning.torch_private import Storage, is_wrapper, parts_of, storage_of, tree_leaves
+
+
+class OffloadingStrategy(ParallelStrategy):
+    """Owns the offloader, from the model's construction to teardown."""
+
+    strategy_name: str  # in Lightning's registry
+    _base_options: Sequence[str]  # what `kwargs` may hold
+    offloader: Offloader | None = None  # None also while working inside another trainer's
+    # Why the model in memory is not to be trusted, since an earlier run: it may be half updated.
+    _loss: OffloadError | None = None
+
+    def __init__(
+        self,
+        *,
+        memory_budget: Size | None = None,
+        offload_dirs: Directories | Mapping[int, Directories] | None = None,
+        host_memory: Size | None = None,
+        ssd_bandwidth: Size | None = None,
+        min_tensor_size: Size | None = None,
+        profile_steps: int | None = None,
+        profile_epochs: int | None = None,
+        backend: str | None = None,
+        checksums: bool | None = None,
+        plan_file: str | Path | None = None,
+        recompute: bool | None = None,
+        defer_update: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """An option left at None comes from its `TERAIO_*` variable, or else has its default.
+
+        Args:
+            memory_budget: Device memory that training may use, per rank: bytes, "20GiB", or a share of
+                what is free, such as "80%". Default: 90%.
+            offload_dirs: A directory, several, or a mapping from local rank to either. Default: /var/tmp.
+            host_memory: Size of the host RAM tier, per rank. Default: half the free RAM, divided among
+                local ranks, on CUDA; none on CPU.
+            ssd_bandwidth: Cap in bytes a second, in each direction, per rank. Default: none.
+            min_tensor_size: Smaller storages stay resident. Default: 1 MiB.
+            profile_steps: Profile at least this many optimizer steps. Default: the fewest that do.
+            profile_epochs: Profile this many epochs instead.
+            backend: "auto" uses GPUDirect Storage where it works, "gds" insists, "posix" never tries.
+            checksums: Verify everything that is read back from the SSD. Default: false.
+            plan_file: A JSON file that the plan is saved to, and reused from to skip profiling.
+            recompute: Whether the plan may drop activations and compute them again. Default: true.
+            defer_update: Accepted, and has no effect.
+        """
+        given = locals()
+        reject_unknown(kwargs, [*OPTIONS, *self._base_options])
+        self.config = TeraIOConfig.from_options(**{name: given[name] for name in OPTIONS})
+        super().__init__(**kwargs)
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        _, description = STRATEGIES[cls.strategy_name]
+        strategy_registry.register(cls.strategy_name, cls, description, override=True)
+
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = StreamingCheckpointIO()
+        return super().checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        if isinstance(io, AsyncCheckpointIO):
+            raise ConfigError(
+                "AsyncCheckpointIO reads a copy of the whole model on another thread, where offloading "
+                "cannot follow. Remove the plugin: teraio streams checkpoints to disk."
+            )
+        self._checkpoint_io = io
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        if model is not self.lightning_module:
+            self._loss = None
+        super().connect(model)
+        callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, LifetimeProfiler) for callback in callbacks):
+            savers = (index for index, callback in enumerate(callbacks) if isinstance(callback, Checkpoint))
+            callbacks.insert(next(savers, len(callbacks)), LifetimeProfiler())
+
+    @contextmanager
+    @override
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Covers `configure_model` and `init_module`, so that a model spills as it is built."""
+        running = (
+            self.lightning_module is not None and self.lightning_module.trainer.state.status == "running"
+        )
+        opened = self._open() and not running
+        try:
+            # Otherwise Transformers loads weights on threads of its own, whose operators no mode sees.
+            with (
+                super().tensor_init_context(empty_init),
+                environment_default("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+            ):
+                yield
+        finally:
+            # A GPU tensor has no form that is usable without the offloader, so there it stays open for `fit`.
+            if opened and self.offloader:
+                offloading = self.offloader.memory.residency.offloading
+                if self.root_device.type == "cpu" or not offloading:
+                    self._close(lambda fits: None)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        self._open()
+        assert self.lightning_module is not None
+        integrity.verify(_storages_in(list(self.lightning_module.parameters())))
+        if self.offloader:
+            lasting = _state_bytes(self.lightning_module, training=trainer.state.fn == "fit")
+            self.offloader.store.check_space(lasting - self.offloader.stats.budget)
+        self._register()
+        self._setup_model_and_more(trainer)
+        self._register()
+
+    def _setup_model_and_more(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+
+    @override
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        self._open()
+        self._register()
+        checkpoint = super().load_checkpoint(checkpoint_path, weights_only)
+        self._loss = None
+        self._register()
+        return checkpoint
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        self._register()
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        if loss := self._loss or (self.offloader and self.offloader.memory.loss):
+            message = f"{filepath} was not saved, since the model may be damaged or half updated. {loss}"
+            if not isinstance(sys.exception(), OffloadError):
+                raise OffloadError(message)
+            rank_zero_warn(message)  # a second error would keep Lightning from tearing down
+            return
+        if self.offloader and self.config.checksums:
+            self.offloader.memory.verify_copies()
+        integrity.verify(_storages_in(checkpoint))
+        self._write_checkpoint(checkpoint, filepath, storage_options)
+
+    def _write_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any
+    ) -> None:
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @override
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        assert self.lightning_module is not None
+        offloader = Offloader.current
+        early = self.offloader is not None and self.lightning_module.automatic_optimization
+        with offloader.step(optimizer, early=early) if offloader else nullcontext():
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def on_train_start(self) -> None:
+        if self.offloader:  # not earlier: Lightning's own handlers are installed just before this
+            self.offloader.signals.watch(getattr(self.cluster_environment, "requeue_signal", None))
+
+    on_validation_start = on_test_start = on_predict_start = on_train_start
+
+    @override
+    def teardown(self) -> None:
+        self._close(self._release_device)
+
+    def _release_device(self, fits: bool) -> None:
+        super().teardown()
+
+    def _open(self) -> bool:
+        """Returns whether this call opened an offloader."""
+        if Offloader.current:
+            if Offloader.current.thread != threading.get_ident():
+                raise ConfigError(
+                    "Another thread is already training with teraio. Use one process for each job."
+                )
+            return False
+        module = self.lightning_module
+        self.offloader = Offloader(
+            self.config,
+            self.root_device,
+            Rank(self.global_rank, self.world_size, self.local_rank, len(self.parallel_devices or [None])),
+            occupied=_state_bytes(module, training=False) if module and self.root_device.type == "cpu" else 0,
+            log=lambda text: rank_zero_info(f"teraio: {text}"),
+            warn=rank_zero_warn,
+        )
+        return True
+
+    def _close(self, release_device: Callable[[bool], None]) -> None:
+        offloader, self.offloader = self.offloader, None
+        if offloader is None:
+            release_device(True)
+            return
+        offloader.close(release_device)
+        if loss := offloader.memory.loss:
+            self._loss = self._loss or loss
+            if sys.exception() is None:  # or it would hide the error that ended training
+                raise loss
+
+    def _register(self) -> None:
+        if Offloader.current and self.lightning_module:
+            Offloader.current.register(self.lightning_module, self.optimizers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"offloader": None}
+
+
+def _storages_in(tree: Any) -> Iterator[Storage]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf):
+            yield from (storage_of(part) for part in parts_of(leaf) if not is_wrapper(part))
+
+
+def _state_bytes(module: torch.nn.Module, *, training: bool) -> int:
+    """Weights and gradients. The optimizer's state is not known before its first step."""
+    return sum(
+        part.nbytes * (1 + (training and parameter.requires_grad))
+        for parameter in module.parameters()
+        if not torch.nn.parameter.is_lazy(parameter)
+        for part in parts_of(parameter)
+    )

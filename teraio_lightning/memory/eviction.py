@@ -1,0 +1,50 @@
+"""Chooses what to evict when no plan has said so."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import inf
+
+from teraio_lightning.tracking.record import RESIDENT, StorageRecord
+from teraio_lightning.tracking.registry import StorageRegistry
+
+_RANKING_LIFETIME = 64  # operators
+
+NextUse = Callable[[StorageRecord], float]
+
+
+def can_evict(record: StorageRecord) -> bool:
+    return record.state is RESIDENT and record.offloadable and not record.pins
+
+
+class EvictionPolicy:
+    """Owns a ranking of storages: needed latest where that is known, and otherwise used longest ago."""
+
+    def __init__(self, registry: StorageRegistry) -> None:
+        self._registry = registry
+        self._ranking: list[StorageRecord] = []  # the best last
+        self._ranked_at = -_RANKING_LIFETIME
+
+    def candidates(self, next_use: NextUse | None, not_before: float) -> Iterator[StorageRecord]:
+        """Those needed after `not_before`, the best first. The running operator's are never among them."""
+        fresh = self._registry.clock - self._ranked_at >= _RANKING_LIFETIME
+        if fresh:
+            self._rank(next_use)
+        while self._ranking or not (fresh or not_before > -inf):
+            if not self._ranking:
+                self._rank(next_use)
+                fresh = True
+                continue
+            record = self._ranking[-1]
+            usable = record.last_use < self._ranked_at and can_evict(record)
+            if usable and next_use and next_use(record) <= not_before:
+                return
+            self._ranking.pop()
+            if usable:
+                yield record
+
+    def _rank(self, next_use: NextUse | None) -> None:
+        self._ranked_at = self._registry.clock
+        self._ranking = sorted(filter(can_evict, self._registry.records.values()), key=lambda r: -r.last_use)
+        if next_use:
+            self._ranking.sort(key=next_use)

@@ -1,0 +1,1 @@
+"""Facts about operators, which depend on no training run."""

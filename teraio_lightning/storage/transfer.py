@@ -1,0 +1,25 @@
+"""The future that every read and write returns."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class Transfer(ABC):
+    """A storage on its way to or from a tier. Its memory stays untouched until `wait` or `cancel`."""
+
+    owner: Any  # whatever its starter gave
+    error: BaseException | None = None
+
+    @abstractmethod
+    def wait(self, stream: Any) -> None:
+        """Whatever `stream` is given from now on runs after the transfer. This may block the caller."""
+
+    @abstractmethod
+    def expedite(self) -> None:
+        """Lets it overtake other transfers, where that is possible."""
+
+    @abstractmethod
+    def cancel(self) -> bool:
+        """Like `wait` on every stream, but it skips what has not begun. Returns whether it succeeded."""

@@ -1,1 +1,0 @@
-"""The glue between Lightning's strategies and the runtime."""

@@ -1,0 +1,1 @@
+"""Which storages exist, and what is known of each."""

@@ -1,0 +1,64 @@
+"""The budget by PyTorch's own count of what it allocates, with the planner at full effort."""
+
+import ctypes
+from contextlib import contextmanager
+from itertools import accumulate
+
+import lightning as L
+import pytest
+import torch
+from support import ACCELERATOR, KIB, MIB, Model, batches, compare, open_offloader
+
+from teraio_lightning import BudgetError
+
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("full_effort")]
+
+
+@contextmanager
+def counting(peaks):
+    """Appends the most that was allocated meanwhile, beyond what was there before."""
+    if ACCELERATOR == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        yield
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        return
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        yield
+    events = sorted(run.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peaks.append(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "budget", "settings"),
+    [
+        ([48] * 4, 3 * MIB, {}),
+        ([48] * 8, 3 * MIB, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}),
+        ([24] * 3 + [96, 24], 4 * MIB, {}),
+        ([8] * 3 + [240], 12 * MIB, {}),
+    ],
+    ids=["steady", "accumulating", "a longer batch", "a model that fitted"],
+)
+def test_training_stays_within_it(lengths, budget, settings):
+    peaks = []
+
+    def scenario(side):
+        L.seed_everything(0, verbose=False)
+        trainer, data = side.trainer(**settings), batches(length=lengths)
+        with counting(peaks):
+            trainer.fit(model := Model(depth=3), data)
+        return model.state_dict()
+
+    compare(scenario, memory_budget=budget)
+    # Kernels' own scratch, and the weights before `fit`, are not tensors that could be moved.
+    assert peaks[1] < budget * 1.1 + 256 * KIB < peaks[0], peaks
+
+
+@pytest.mark.cpu_only
+def test_an_operator_that_cannot_fit_is_reported():
+    with open_offloader(memory_budget=MIB, min_tensor_size=KIB) as offloader:
+        with pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"), offloader.microbatch(None):
+            tensor = torch.ones(MIB // 4).neg()
+            with offloader.step(optimizer := torch.optim.SGD([tensor])):
+                optimizer.step()
+        assert ctypes.c_float.from_address(tensor.data_ptr()).value == -1

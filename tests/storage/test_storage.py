@@ -1,0 +1,141 @@
+"""Extents, the executor and the tiers, without any training."""
+
+import os
+import random
+import threading
+import time
+import weakref
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import KIB, MIB
+
+from teraio_lightning.devices import Device
+from teraio_lightning.devices.cpu import CpuDevice
+from teraio_lightning.storage import calibration
+from teraio_lightning.storage.calibration import Speed
+from teraio_lightning.storage.executor import Chunk, Executor, Lane, ThreadedTransfer, Throttle
+from teraio_lightning.storage.extents import Extents
+from teraio_lightning.storage.store import Store
+
+
+def random_storage(size):
+    return torch.randint(256, (size,), dtype=torch.uint8).untyped_storage()
+
+
+def round_trip(store, storage, copy):
+    back = torch.UntypedStorage(storage.nbytes())
+    for move, memory in ((store.write, storage), (store.read, back)):
+        (transfer := move(weakref.ref(memory), copy, 0, None)).wait(None)
+        assert transfer.error is None
+    as_tensor = torch.empty(0, dtype=torch.uint8).set_
+    return torch.equal(as_tensor(back).clone(), as_tensor(storage))
+
+
+def test_extents_never_overlap_and_space_is_reused():
+    extents, taken, choose = Extents(), {}, random.Random(0)
+    for _ in range(3000):
+        size = choose.randrange(1, 100_000)
+        start = extents.take(size)
+        assert all(start + size <= other or other + length <= start for other, length in taken.items())
+        taken[start] = size
+        if len(taken) > 20:
+            extents.give_back(other := choose.choice(list(taken)), taken.pop(other))
+        assert extents.end < 3 * MIB
+    for start, size in taken.items():
+        extents.give_back(start, size)
+    assert extents.end == 0
+
+
+@pytest.mark.parametrize("size", [1, 4095, 4097, 2 * MIB, 5 * MIB + 13])
+@pytest.mark.parametrize("drives", [0, 1, 3])
+def test_odd_sizes_survive_every_tier(size, drives):
+    directories = [Path(f"ssd{index}") for index in range(drives)]
+    with closing(Store(CpuDevice(), directories, host_memory=6 * MIB, checksums=True)) as store:
+        store.speeds = [Speed(1, 1)] * drives
+        assert round_trip(
+            store, random_storage(size), store.reserve_ssd(size) if drives else store.reserve_host(size)
+        )
+
+
+def test_stripes_follow_the_drives_speeds():
+    with closing(Store(CpuDevice(), [Path("fast"), Path("slow")])) as store:
+        store.speeds = [Speed(3e9, 3e9), Speed(1e9, 1e9)]
+        copy = store.reserve_ssd(8 * MIB)
+        assert [piece.length for piece in copy] == [6 * MIB, 2 * MIB]
+        assert round_trip(store, storage := random_storage(8 * MIB), copy)
+        assert (
+            store.map(copy, shared=False)[6 * MIB - 9 : 6 * MIB + 9].tolist()
+            == storage[6 * MIB - 9 : 6 * MIB + 9].tolist()
+        )
+        assert [store.reserve_ssd(64 * KIB)[0].medium for _ in range(40)].count(1) == 10
+
+
+def test_transfers_bypass_the_page_cache_through_bounded_buffers():
+    process, storage = psutil.Process(), random_storage(96 * MIB)
+    with closing(Store(CpuDevice(), [Path("ssd")])) as store:
+        copy, memory, disk = store.reserve_ssd(96 * MIB), process.memory_info().rss, process.io_counters()
+        for move in (store.write, store.read):
+            move(weakref.ref(storage), copy, 0, None).wait(None)
+        assert process.memory_info().rss - memory < 24 * MIB
+        assert process.io_counters().read_bytes - disk.read_bytes >= 96 * MIB
+
+
+def test_an_urgent_transfer_overtakes_between_chunks():
+    order, started, go = [], threading.Event(), threading.Event()
+
+    def move(storage, chunk):
+        started.set()
+        go.wait()
+        order.append(storage)
+
+    executor, lane = Executor(), Lane("read", move, workers=1)
+    transfers = []
+    for name, chunks in (("large", 3), ("urgent", 1)):
+        parts = [(lane, [Chunk(0, 0, 1)] * chunks)]
+        transfers.append(ThreadedTransfer(executor, lambda name=name: name, tuple, parts, name))
+        executor.submit(transfers[-1], 0)
+        started.wait()
+    transfers[1].expedite()
+    go.set()
+    transfers[0].wait(None)
+    assert list(executor.finished) == transfers[::-1]
+    assert order == ["large", "urgent", "large", "large"]
+    executor.close()
+
+
+def test_waiting_for_the_device_is_not_a_hung_drive(monkeypatch):
+    monkeypatch.setattr("teraio_lightning.storage.executor.HANG_SECONDS", 0.05)
+    executor, lane, other_rank = Executor(), Lane("write", lambda *_: None, workers=1), threading.Event()
+    transfer = ThreadedTransfer(executor, object, other_rank.wait, [(lane, [Chunk(0, 0, 1)])], None)
+    executor.submit(transfer, 0)
+    threading.Timer(0.5, other_rank.set).start()
+    transfer.wait(None)
+    assert other_rank.is_set() and not executor.hung
+    executor.close()
+
+
+def test_placeholders_are_distinct_and_never_run_out(monkeypatch):
+    monkeypatch.setattr(Device, "_placeholder_bytes", 0)
+    addresses = [CpuDevice().placeholder(size).data_ptr() for size in [1, 1 << 58] * 40]
+    assert len(set(addresses)) == 80 and all(1 << 60 <= address < 1 << 61 for address in addresses)
+
+
+def test_the_throttle_spaces_chunks_out(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 10.0)
+    throttle = Throttle(1000)
+    assert [throttle.delay(500) for _ in range(3)] == [0, 0.5, 1.0]
+
+
+def test_calibration_is_cached_and_survives_a_damaged_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    measured = []
+    with closing(Store(CpuDevice(), [Path("ssd")])) as store:
+        drive = store.files[0].drive
+        assert calibration.calibrate(drive, measured.append) == calibration.calibrate(drive, measured.append)
+        assert len(measured) == 1 and drive.extents.end == 0
+        next(tmp_path.glob("cache/teraio/*.json")).write_bytes(os.urandom(20))
+        assert min(calibration.calibrate(drive, measured.append)) > 0 and len(measured) == 2
