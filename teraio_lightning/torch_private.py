@@ -174,6 +174,11 @@ def current_cuda_stream_id(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
 
+def spin(cycles: int) -> None:
+    """Keeps the current CUDA stream busy."""
+    torch.cuda._sleep(cycles)
+
+
 def allocator_settings() -> tuple[str, bool]:
     """The CUDA allocator's options as they were last given, and whether its segments are expandable."""
     settings = torch.cuda.memory._snapshot()["allocator_settings"]

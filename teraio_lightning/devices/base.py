@@ -15,6 +15,8 @@ from teraio_lightning.units import round_up
 
 # Blocks the calling thread until the device has finished what was queued when the fence was made.
 Fence = Callable[[], None]
+# Where in a storage, at which address of registered host memory, and how many bytes.
+Piece = tuple[int, int, int]
 
 # No machine maps these, so a stray kernel faults instead of reading another tensor. Each is distinct
 # because libraries compare addresses to find tied weights. They repeat after an exbibyte of evictions.
@@ -67,6 +69,31 @@ class Device(ABC):
 
     @abstractmethod
     def set_rng_state(self, state: torch.Tensor) -> None: ...
+
+    def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
+        """Copies after all work so far. Returns stamps from before and after the copies."""
+        first = self.stamp()
+        for piece in pieces:
+            (self.download if to_host else self.upload)(storage, *piece)
+        return first, self.stamp()
+
+    def finish_copies(self) -> None:
+        """Waits for all that `queue_copies` was given."""
+        return
+
+    def is_copying(self) -> bool:
+        return False
+
+    def has_passed(self, stamp: Any) -> bool:
+        return True
+
+    def fall_behind(self) -> None:
+        """Sees to it that the device is still busy when the next kernel and its stamps have been queued."""
+        return
+
+    def host_times(self, stamps: Iterable[Any]) -> list[float | None]:
+        """Waits for the compute stream. Returns each stamp as a `perf_counter`, or None if it lies ahead."""
+        return list(stamps)
 
     def allocate(self, size: int) -> Storage:
         """Memory that belongs to the stream that training computes on."""

@@ -1,9 +1,10 @@
 """A CUDA GPU as a device.
 
-Ordering. The host runs ahead of the GPU, so every transfer first waits, on its I/O thread, for a fence
-made when it was issued. For a write that orders it after the last use. For a read it orders it after
-the kernels that used the allocator's block before. A transfer is complete on the host before its
-memory is freed or its consumer launched, so the compute stream itself never waits for an event.
+Ordering. The host runs ahead of the GPU, so every transfer first waits for the work that was queued when it
+was issued. That puts a write after the storage's last use, and a read after the kernels that had the
+allocator's block before. Copies to and from the host tier do so on two streams of their own, and the compute
+streams wait for one before its memory is freed or used: the host never does. Transfers to a drive wait on
+their I/O thread, and are complete on the host before their memory is freed or used.
 
 Side streams. With one stream, the allocator's reuse is safe by itself. Once operators have run on a
 second one (FSDP, a user's own), fences cover all of them. Memory that teraio allocates or frees for a
@@ -14,18 +15,20 @@ from __future__ import annotations
 
 import errno
 import threading
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from teraio_lightning import libc
-from teraio_lightning.devices.base import Device, Fence
+from teraio_lightning.devices.base import Device, Fence, Piece
 from teraio_lightning.devices.cuda_allocator import FRAGMENTATION, CachingAllocator
-from teraio_lightning.torch_private import Storage, current_cuda_stream_id, storage_at, unobserved
+from teraio_lightning.torch_private import Storage, current_cuda_stream_id, spin, storage_at, unobserved
 from teraio_lightning.units import MIB
 
 _HOST_REGISTER_PORTABLE = 1
+_SPIN_CYCLES = 800_000  # half a millisecond, which is longer than the host takes to record an operator
 
 
 class CudaDevice(Device):
@@ -42,6 +45,8 @@ class CudaDevice(Device):
         self._main_id = current_cuda_stream_id(self._index)
         self._streams = {self._main_id: self._main_stream}
         self._io = threading.local()
+        self._uploads, self._downloads = self._new_stream(), self._new_stream()
+        self._before_spin = torch.cuda.Event()
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self._index)} (CUDA {torch.version.cuda})"
@@ -82,7 +87,7 @@ class CudaDevice(Device):
 
     def copy(self, target: Storage, source: Storage) -> None:
         target.copy_(source)
-        current = torch.cuda.current_stream(self._index)
+        current = self._current_stream()
         for other in self.streams():
             if other != current:
                 other.wait_stream(current)
@@ -124,10 +129,43 @@ class CudaDevice(Device):
         # PyTorch's streams are non-blocking: they never synchronise with the default one.
         if not hasattr(self._io, "stream"):
             torch.cuda.set_device(self._index)
-            # Streams come from a pool of 32 for each priority; models take theirs from the default one.
-            self._io.stream = torch.cuda.Stream(self._index, priority=-2)
+            self._io.stream = self._new_stream()
         stream: torch.cuda.Stream = self._io.stream
         return stream
+
+    def _new_stream(self) -> torch.cuda.Stream:
+        # Streams come from a pool of 32 for each priority; models take theirs from the default one.
+        return torch.cuda.Stream(self._index, priority=-2)
+
+    def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
+        stream, current = self._downloads if to_host else self._uploads, self._current_stream()
+        for compute in self.streams():
+            stream.wait_stream(compute)
+        first, ours = stream.record_event(torch.cuda.Event(enable_timing=True)), _bytes_of(storage)
+        torch.cuda.set_stream(stream)
+        try:
+            for start, address, length in pieces:
+                device, host = ours[start : start + length], _host_bytes(address, length)
+                host.copy_(device, non_blocking=True) if to_host else device.copy_(host, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(current)
+        return first, stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def finish_copies(self) -> None:
+        self._uploads.synchronize()
+        self._downloads.synchronize()
+
+    def is_copying(self) -> bool:
+        return not (self._uploads.query() and self._downloads.query())
+
+    def has_passed(self, stamp: Any) -> bool:
+        return bool(stamp.query())
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        """Many times faster than `torch.cuda.current_stream`."""
+        return self._streams.get(current_cuda_stream_id(self._index)) or torch.cuda.current_stream(
+            self._index
+        )
 
     def download(self, storage: Storage, start: int, host_address: int, length: int) -> None:
         self._copy(_host_bytes(host_address, length), _bytes_of(storage)[start : start + length])
@@ -156,8 +194,18 @@ class CudaDevice(Device):
 
     def stamp(self) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._index))
+        event.record(self._current_stream())
         return event
+
+    def fall_behind(self) -> None:
+        if self._before_spin.query():  # otherwise the last spin is still to come
+            self._before_spin.record(self._current_stream())
+            spin(_SPIN_CYCLES)
+
+    def host_times(self, stamps: Iterable[Any]) -> list[float | None]:
+        (last := self.stamp()).synchronize()
+        now = time.perf_counter()
+        return [now - s.elapsed_time(last) / 1000 if s.query() else None for s in stamps]
 
     def seconds_between(self, first: Any, second: Any) -> float:
         first.synchronize()

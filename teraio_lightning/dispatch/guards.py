@@ -60,8 +60,7 @@ class Guards:
         if record.state is DROPPED:
             self._memory.make_resident([record])
         self._memory.residency.cancel(record)
-        if not record.state:
-            self._memory.residency.mark_dirty(record)
+        self._memory.residency.mark_dirty(record)
         record.version += 1
 
     def loop(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -87,7 +87,7 @@ class OffloadMode(OperatorMode):
                 return DECLINED
         if op.written:
             record = registry.records[id(storage_of(args[0]))]
-            if record.ssd_copy or record in self._sources:
+            if record in self._sources:
                 return DECLINED
 
         if (prefetcher := self._step.prefetcher) is None:
@@ -110,6 +110,8 @@ class OffloadMode(OperatorMode):
 
         if op.written:
             record.version += 1
+            if record.ssd_copy or record.host_copy:
+                residency.mark_dirty(record)
             result = self._launch(op.quick, args, kwargs, given, 0)
         else:
             result = self._launch(op.quick, args, kwargs, given, growth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -12,6 +13,7 @@ from teraio_lightning.dispatch.collectives import Collectives
 from teraio_lightning.execution.launcher import Launcher
 from teraio_lightning.execution.recompute import Recomputer
 from teraio_lightning.execution.step import RunningStep
+from teraio_lightning.execution.timer import Stamps
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.operators.facts import Operator, grows_storage
 from teraio_lightning.operators.forecast import forecast
@@ -38,6 +40,7 @@ class OperatorRunner:
         self.step, self.recomputer = RunningStep(), Recomputer(memory, launcher)
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
         self._collectives = Collectives(memory.pins)
+        self._last_return = 0.0
 
     def run(
         self,
@@ -50,7 +53,8 @@ class OperatorRunner:
         """The caller holds the lock. `exposed` receives the operands, before anything could evict them."""
         memory, launcher, pins = self.memory, self.launcher, self.memory.pins
         prefetcher, recorders = self.step.prefetcher, self.step.recorders
-        arrival = self._device.stamp() if recorders else None
+        if recorders:
+            host_gap, arrival = time.perf_counter() - self._last_return, self._device.stamp()
         self._catch_up()
         if op.uninitialized and self._can_wait_for_memory(op, args, kwargs):
             return self.recomputer.allocate_on_first_use(op, args, kwargs)
@@ -71,12 +75,17 @@ class OperatorRunner:
             if (sources := prefetcher.sources_at.get(prefetcher.matcher.position)) is not None:
                 call = self.recomputer.capture(op, args, kwargs, sources)
 
-        if recorders and self._device.runs_ahead:  # compaction is no part of the operator's time
-            memory.before_allocation(growth)
-        start = self._device.stamp() if recorders else None
         given = sum([record.size for record in inputs])
+        if recorders:
+            if self._device.runs_ahead:  # neither compaction nor a late host is part of the operator's time
+                memory.before_allocation(growth)
+                self._device.fall_behind()
+            copying, start = self._device.is_copying(), self._device.stamp()
         result = launcher.launch(op, args, kwargs, given, growth)
-        end = self._device.stamp() if recorders else None
+        if recorders:
+            stamps = Stamps(
+                arrival, start, self._device.stamp(), host_gap, self._device.has_passed(start), copying
+            )
 
         made_here = op.name == "aten.lift_fresh.default"  # by `torch.tensor`, just before this operator
         outputs = launcher.track_outputs(op, inputs, result, () if made_here else untracked)
@@ -92,9 +101,7 @@ class OperatorRunner:
             self.recomputer.attach(call, result, outputs)
         for recorder in recorders:
             replayable = op.replayable and not untracked and not pins.scope
-            recorder.note(
-                op.name, inputs, outputs, written, replayable, self.step.updating, (arrival, start, end)
-            )
+            recorder.note(op.name, inputs, outputs, written, replayable, self.step.updating, stamps)
             if launcher.workspace:  # an upper bound, which must not make the step look impossible
                 room = max(memory.budget.limit - given - growth, 0)
                 recorder.note_workspace(min(launcher.workspace, room // 2))
@@ -102,6 +109,8 @@ class OperatorRunner:
             launcher.account(op, outputs)
         if prefetcher:
             prefetcher.after_operator(outputs)
+        if recorders:
+            self._last_return = time.perf_counter()
         return result
 
     def run_in_parts(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Hashable
 from functools import partial
 
@@ -15,6 +16,7 @@ from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.trace import Trace
 
 _FEWEST_BATCHES_FOR_A_BATCH_PLAN = 4
+_NEVER = 1 << 30
 
 
 class StepController:
@@ -38,6 +40,7 @@ class StepController:
         self._evaluations: dict[Hashable, Phase] = {}
         self._evaluating: Phase | None = None
         self._unplanned = 0
+        self._gc_thresholds = gc.get_threshold()
 
     def start_training_batch(self, index: int, *, last: bool | None, window: int) -> None:
         """`index` counts within the step, which usually has `window` batches."""
@@ -59,7 +62,7 @@ class StepController:
             self._microbatch.end_step(typical=not ends_step)
         if not ends_step:
             return False
-        self._step.recorders = []
+        self._record_with([])
         frozen = self.training.end_step(typical=typical, may_freeze=may_freeze)
         if frozen:
             self._microbatch = None
@@ -76,7 +79,7 @@ class StepController:
         phase, self._evaluating = self._evaluating, None
         if phase:
             self._end(phase)
-            self._step.recorders = []
+            self._record_with([])
             phase.end_step()
 
     def stop(self) -> None:
@@ -90,7 +93,7 @@ class StepController:
         last: bool | None = True,
     ) -> None:
         step, counters = self._step, self._memory.counters
-        step.recorders = [recorder for recorder in recorders if recorder]
+        self._record_with([recorder for recorder in recorders if recorder])
         for recorder in step.recorders:
             recorder.start_batch()
         resumed = step.prefetcher is not prefetcher
@@ -98,6 +101,15 @@ class StepController:
         if prefetcher:
             prefetcher.start_batch(index, last=last, resumed=resumed)
         self._unplanned, counters.peak_demand = counters.unplanned_bytes, 0
+
+    def _record_with(self, recorders: list[Recorder]) -> None:
+        """Full garbage collections wait meanwhile: each would add a third of a second to some operator."""
+        if recorders and not self._step.recorders:
+            self._gc_thresholds = gc.get_threshold()
+            gc.set_threshold(*self._gc_thresholds[:2], _NEVER)
+        elif self._step.recorders and not recorders:
+            gc.set_threshold(*self._gc_thresholds)
+        self._step.recorders = recorders
 
     def _end(self, phase: Phase) -> None:
         counters = self._memory.counters

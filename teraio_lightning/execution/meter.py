@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 from teraio_lightning.devices.cuda_allocator import AllocatorStats
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planning.measurement import STALL, Measurement, Span
+
+_SHORTEST_STALL = 2e-5  # two stamps are that far apart with nothing between them
 
 
 class Meter:
@@ -15,6 +18,7 @@ class Meter:
     def __init__(self, memory: MemoryManager) -> None:
         self._registry, self._store, self._counters = memory.registry, memory.store, memory.counters
         self._start, self._before = time.perf_counter(), self._totals()
+        self._unfinished: list[tuple[str, Any, Any, int]] = []  # copies that reach into the next step
 
     def start(self) -> None:
         self._start, self._before = time.perf_counter(), self._totals()
@@ -23,10 +27,17 @@ class Meter:
             max(counters.earlier_peak, counters.peak),
             self._registry.resident,
         )
-        self._store.executor.log = []
+        self._store.executor.log, self._store.stamped = [], self._unfinished
 
     def stop(self) -> Measurement:
         log, self._store.executor.log = self._store.executor.log or [], None
+        stamped, self._store.stamped, self._unfinished = self._store.stamped or [], None, []
+        times = self._store.device.host_times(s for entry in stamped for s in entry[1:3]) if stamped else []
+        for entry, start, end in zip(stamped, times[::2], times[1::2], strict=True):
+            if start is None or end is None:
+                self._unfinished.append(entry)
+            elif end - start > _SHORTEST_STALL or entry[0] != STALL:
+                log.append((entry[0], max(start, self._start), max(end, self._start), entry[3]))
         spans = tuple(
             Span(name, start - self._start, end - self._start, size) for name, start, end, size in log
         )

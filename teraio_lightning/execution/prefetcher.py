@@ -184,7 +184,9 @@ class Prefetcher:
             residency.poll()
             if residency.free_one():
                 continue
-            if residency.evicting < excess:  # the step needs more than its trace did
+            if download := residency.next_download():
+                memory.stall(download)
+            elif residency.evicting < excess:  # the step needs more than its trace did
                 if not memory.evict(excess - residency.evicting, not_before=record.due + self._lead):
                     return False
             elif memory.device.runs_ahead and not memory.registry.dead:

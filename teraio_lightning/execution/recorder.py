@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from teraio_lightning.execution.timer import OperatorTimer, Stamps
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planning.trace import Op, Slice, TensorRecord, Trace
 from teraio_lightning.tracking.record import StorageRecord
-
-# Between operators a rank may be waiting for another, which is not compute.
-_LONGEST_SHARED_GAP = 1e-3
-_SHORTEST_OP = 1e-6
-_UNTIMED_OPS = 4096  # bounds the device events that are alive at once
 
 
 class Recording(NamedTuple):
@@ -31,28 +26,21 @@ class Recorder:
     def __init__(self, memory: MemoryManager, label_state: Callable[[], None], *, distributed: bool) -> None:
         """`label_state` names the model's and the optimizer's tensors."""
         label_state()
-        self._device, self._residency, self._label_state = memory.device, memory.residency, label_state
+        self._residency, self._label_state = memory.residency, label_state
         self._residency.on_death.append(self._died)
-        self._longest_gap = _LONGEST_SHARED_GAP if distributed else inf
+        self._timer = OperatorTimer(memory.device, distributed=distributed)
         self._slots = {record: slot for slot, record in enumerate(memory.registry.records.values())}
         self._offloadable = [record.offloadable for record in self._slots]
         self._born: dict[int, int] = {}
         self._dies: dict[int, int] = {}
         self._ops: list[Op] = []
-        self._seconds: list[float] = []
-        self._stamps: list[list[Any]] = []  # start and end of each operator not yet timed, and the next entry
         self._workspaces: dict[int, int] = {}
         self._batch_starts: list[int] = []
         self._marks: dict[int, dict[str, int]] = defaultdict(dict)
 
     def start_batch(self) -> None:
         self._batch_starts.append(len(self._ops))
-        self._pause()
-
-    def _pause(self) -> None:
-        """The time until the next operator is not the step's own."""
-        if self._stamps and len(self._stamps[-1]) == 2:
-            self._stamps[-1].append(self._stamps[-1][1])
+        self._timer.pause()
 
     def note(
         self,
@@ -62,14 +50,9 @@ class Recorder:
         written: list[StorageRecord],
         replayable: bool,
         updates: bool,
-        stamps: tuple[Any, Any, Any],
+        stamps: Stamps,
     ) -> None:
-        """`stamps` mark the operator's arrival, the end of all waiting for it, and its end."""
-        if self._stamps and len(self._stamps[-1]) == 2:
-            self._stamps[-1].append(stamps[0])
-        if len(self._stamps) == 2 * _UNTIMED_OPS:
-            self._time(_UNTIMED_OPS)
-        self._stamps.append([stamps[1], stamps[2]])
+        self._timer.add(stamps)
         made = self._slots_of(outputs)
         self._born.update(dict.fromkeys(made, len(self._ops)))
         self._ops.append(
@@ -96,8 +79,6 @@ class Recorder:
         self._label_state()
         if not self._ops:
             return None
-        self._pause()
-        self._time(len(self._stamps))
         records, length = list(self._slots), len(self._ops)
         successor = self._match_carried(records)
         for earlier, later in successor.items():
@@ -111,7 +92,7 @@ class Recorder:
 
         ops, weight_near = [], []
         name = ""
-        for op, seconds in zip(self._ops, self._seconds, strict=True):
+        for op, seconds in zip(self._ops, self._timer.finish(), strict=True):
             inputs, outputs, writes = (tuple(index[slot] for slot in slots) for slots in op[2:5])
             ops.append(op._replace(seconds=seconds, inputs=inputs, outputs=outputs, writes=writes))
             for slot in op.inputs:
@@ -147,14 +128,6 @@ class Recorder:
             elif not record.offloadable:
                 self._offloadable[slots[record]] = False
         return tuple([slots[record] for record in records])
-
-    def _time(self, count: int) -> None:
-        between = self._device.seconds_between
-        for start, end, following in self._stamps[:count]:
-            self._seconds.append(
-                max(between(start, end) + min(between(end, following), self._longest_gap), _SHORTEST_OP)
-            )
-        del self._stamps[:count]
 
     def _match_carried(self, records: list[StorageRecord]) -> dict[int, int]:
         """Pairs what the last step left, such as gradients, with what this one leaves in its place."""

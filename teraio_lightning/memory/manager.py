@@ -103,7 +103,7 @@ class MemoryManager:
             retried = False
             while record.state:
                 if record.state is FETCHING:
-                    self._prefetch_or_stall(growth)
+                    self._prefetch_or_stall(growth, record)
                 elif retried:
                     assert residency.read_failure is not None
                     self.loss = self.loss or residency.read_failure
@@ -147,7 +147,7 @@ class MemoryManager:
             elif residency.evicting < excess and self.evict(excess - residency.evicting + ahead):
                 continue
             elif residency.evicting:
-                self._prefetch_or_stall(size)
+                self._prefetch_or_stall(size, residency.next_download())
             elif not (self._cancel_a_prefetch() or self._wait_for_a_pin()):
                 self._note_excess(size)
                 return
@@ -177,7 +177,7 @@ class MemoryManager:
         if self.lookahead:
             self.lookahead.schedule_fetch(record)
         # What is unchanged since it was last written leaves for free.
-        started = self.residency.evict(record, to_host=record.ssd_copy is None)
+        started = self.residency.evict(record, to_host=bool(record.host_copy or not record.ssd_copy))
         self.counters.unplanned_bytes += record.size * started
         return started
 
@@ -188,7 +188,7 @@ class MemoryManager:
             if self.residency.free_one():
                 continue
             if self.residency.evicting:
-                self.stall()
+                self.stall(self.residency.next_download())
                 self.residency.collect()
             elif not self._cancel_a_prefetch():
                 break
@@ -196,7 +196,7 @@ class MemoryManager:
 
     def _cancel_a_prefetch(self) -> bool:
         now = self.registry.clock
-        early = [r for r in self.residency.in_flight if r.state is FETCHING and r.last_use != now]
+        early = [r for r in self.registry.records.values() if r.state is FETCHING and r.last_use != now]
         if early:
             record = max(early, key=lambda record: record.due)
             self.residency.cancel(record)
@@ -226,14 +226,15 @@ class MemoryManager:
         if record.transfer if record else self.residency.in_flight:
             self._timed(partial(self.residency.wait, record))
 
-    def _prefetch_or_stall(self, reserved: int) -> None:
+    def _prefetch_or_stall(self, reserved: int, record: StorageRecord | None) -> None:
         """Prefetches that leave `reserved` bytes free go ahead of a wait, so that the link stays busy."""
         if self.lookahead:
-            before = len(self.residency.in_flight), self.residency.evicting
+            before = self.registry.resident, self.residency.evicting, len(self.residency.in_flight)
             self.lookahead.prefetch(reserved)
-            if (len(self.residency.in_flight), self.residency.evicting) != before:
+            if (self.registry.resident, self.residency.evicting, len(self.residency.in_flight)) != before:
                 return
-        self.stall()
+        # While the host waits for a drive, any transfer that ends may make room for another.
+        self.stall(None if record in self.residency.in_flight else record)
 
     def _wait_for_a_pin(self) -> bool:
         if self.pins.release_finished():
@@ -244,10 +245,13 @@ class MemoryManager:
         return True
 
     def _timed(self, wait: Callable[[], None]) -> None:
-        start = time.perf_counter()
+        """On the device's clock: it may have work left while the host waits, or wait without the host."""
+        log = self.store.stamped
+        start = None if log is None else self.device.stamp()
         with profiler_label("teraio: stall"):
             wait()
-        self.store.executor.note(STALL, start)
+        if log is not None:
+            log.append((STALL, start, self.device.stamp(), 0))
 
     def is_tight(self) -> bool:
         """Whether an operator's growth has to be known before it runs."""

@@ -2,6 +2,9 @@
 
 An evicted storage keeps its size but points elsewhere. On the CPU that is a mapping of its copy, so even
 code that we cannot see reads the right bytes. On a GPU it is an address that faults.
+
+A record's `buffer` holds memory that must not go back to the allocator just because the storage dies: what
+a read fills, what a copy on a stream still reads, and on the CPU what a dead storage leaves for the cache.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ from collections.abc import Callable
 
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.memory.layout import Layout
-from teraio_lightning.storage.store import Store
-from teraio_lightning.torch_private import Storage, address_of, swap_memory, tensor_count
+from teraio_lightning.storage.store import Copy, Store
+from teraio_lightning.torch_private import Storage, address_of, storage_at, swap_memory, tensor_count
 from teraio_lightning.tracking.record import (
     DEAD,
     DROPPED,
@@ -43,7 +46,7 @@ class Residency:
 
     def __init__(self, registry: StorageRegistry, store: Store) -> None:
         self._registry, self._store, self._device = registry, store, store.device
-        self.in_flight: set[StorageRecord] = set()
+        self.in_flight: set[StorageRecord] = set()  # with a transfer that I/O threads carry out
         self.evicting = 0  # bytes
         self.offloading = False  # whether anything has ever left memory
         self.layout = Layout()
@@ -54,14 +57,21 @@ class Residency:
         self.on_offloading: Callable[[], object] = tuple
         self._freeable: list[tuple[float, int, StorageRecord]] = []  # evicting, with a complete copy
         self._order = itertools.count()
+        self._downloading: dict[StorageRecord, None] = {}  # evicting on a stream, in its order
+        self._spare_copies: dict[StorageRecord, None] = {}  # resident, with a host copy; the oldest first
 
     def evict(self, record: StorageRecord, *, to_host: bool) -> bool:
         """Starts to evict a resident storage. False if it cannot be written."""
+        if (storage := record()) is None:
+            return False
         self._start_offloading()
-        if to_host and self.writable:
-            record.host_copy = self._store.reserve_host(record.size)
-        copy = record.host_copy
-        if copy is None and record.ssd_copy is None:
+        self._spare_copies.pop(record, None)
+        copy = None
+        if not to_host and self.writable:
+            self._release_host_copy(record)
+        elif record.host_copy is None and self.writable:
+            copy = record.host_copy = self._reserve_host(record.size)
+        if record.host_copy is None and record.ssd_copy is None:
             if not self.writable:
                 return False
             try:
@@ -73,8 +83,13 @@ class Residency:
         self.evicting += record.size
         if copy is None:
             self._mark_freeable(record)
+            return True
+        record.transfer = self._store.write(record, copy, 0, record)
+        if record.transfer.on_stream:
+            record.buffer = storage_at(address_of(storage), storage.device, record.size)
+            swap_memory(storage, record.buffer)
+            self._downloading[record] = None
         else:
-            record.transfer = self._store.write(record, copy, 0, record)
             self.in_flight.add(record)
         return True
 
@@ -84,6 +99,10 @@ class Residency:
             if self.free(heapq.heappop(self._freeable)[2]):
                 return True
         return False
+
+    def next_download(self) -> StorageRecord | None:
+        """The evicting storage that a stream will have copied first."""
+        return next(iter(self._downloading), None)
 
     def free(self, record: StorageRecord) -> bool:
         """Frees a storage if it is evicting and its copy is complete."""
@@ -109,17 +128,16 @@ class Residency:
         if record.on_side_stream:
             self._device.record_streams(buffer)
         self._registry.resident += record.size
-        self.in_flight.add(record)
+        if not record.transfer.on_stream:
+            self.in_flight.add(record)
 
     def cancel(self, record: StorageRecord) -> None:
         """Calls off an eviction or a fetch, if the storage is in one."""
         if record.state is EVICTING:
             complete = record.transfer is None or self._cancel_transfer(record)
-            _enter(record, RESIDENT)
             self.evicting -= record.size
-            if record.host_copy:
-                self._release_host_copy(record)
-            elif not complete:
+            self._become_resident(record)
+            if not complete:
                 self.mark_dirty(record)
         elif record.state is FETCHING:
             self._cancel_transfer(record)
@@ -129,7 +147,14 @@ class Residency:
             self._registry.resident -= record.size
 
     def mark_dirty(self, record: StorageRecord) -> None:
-        """The contents are about to differ from their copy."""
+        """The contents are about to change: in memory, or else in the copy that the storage maps."""
+        if record.state is EVICTED and not record.host_copy:
+            return
+        if record.state is not EVICTED:
+            self._release_host_copy(record)
+        self._release_ssd_copy(record)
+
+    def _release_ssd_copy(self, record: StorageRecord) -> None:
         if record.ssd_copy:
             copy, record.ssd_copy = record.ssd_copy, None
             self._store.release(copy)
@@ -152,6 +177,8 @@ class Residency:
                 transfer.expedite()
                 for stream in self._device.streams():
                     transfer.wait(stream)
+                if transfer.on_stream:
+                    self._finish(record)
         except OffloadError as hang:
             self.writable, self.write_failure, self.read_failure = False, hang, hang
             for stuck in list(self.in_flight):
@@ -162,6 +189,7 @@ class Residency:
         """Frees a resident storage that can be recomputed."""
         self._start_offloading()
         if (storage := record()) is not None:
+            self._release_host_copy(record)
             self._take_memory(record, storage, self._device.placeholder(record.size), DROPPED)
 
     def track_dropped(self, size: int) -> tuple[Storage, StorageRecord]:
@@ -218,6 +246,10 @@ class Residency:
             _enter(second, state)
         first.ssd_copy, second.ssd_copy = second.ssd_copy, first.ssd_copy
         first.host_copy, second.host_copy = second.host_copy, first.host_copy
+        for record in (first, second):
+            self._spare_copies.pop(record, None)
+            if record.host_copy and not record.state:
+                self._spare_copies[record] = None
 
     def note_resizing(self, record: StorageRecord) -> None:
         """Called after an operator that may have given the storage other memory."""
@@ -265,7 +297,13 @@ class Residency:
                 continue
             if registry.records.get(record.key) is record:
                 del registry.records[record.key]
-            if record.state or record.ssd_copy or record.address or record.buffer is not None:
+            if (
+                record.state
+                or record.ssd_copy
+                or record.host_copy
+                or record.address
+                or record.buffer is not None
+            ):
                 self._release_all(record)
             if record.state is RESIDENT:
                 registry.resident -= record.size
@@ -278,7 +316,7 @@ class Residency:
     def _release_all(self, record: StorageRecord) -> None:
         self.cancel(record)
         self._release_host_copy(record)
-        self.mark_dirty(record)
+        self._release_ssd_copy(record)
         self._note_freed(record)
         if record.buffer is not None and self._device.cache:
             self._device.cache.add(record.buffer, record.size)
@@ -293,7 +331,12 @@ class Residency:
         if (storage := record()) is not None:
             swap_memory(storage, contents)
         record.buffer = None
+        self._become_resident(record)
+
+    def _become_resident(self, record: StorageRecord) -> None:
         _enter(record, RESIDENT)
+        if record.host_copy:
+            self._spare_copies[record] = None
 
     def _take_memory(self, record: StorageRecord, storage: Storage, stand_in: Storage, state: State) -> None:
         if record.on_side_stream:
@@ -327,8 +370,7 @@ class Residency:
         transfer = record.transfer
         assert transfer is not None
         succeeded = transfer.cancel()
-        record.transfer = None
-        self.in_flight.discard(record)
+        self._end_transfer(record)
         if self._store.executor.hung:  # a late write must not land on space that was handed out again
             self._write_failed(record, TimeoutError("the drive stopped responding"))
         elif transfer.error and record.state is EVICTING:
@@ -350,12 +392,26 @@ class Residency:
         else:
             assert record.buffer is not None
             self._give_memory(record, record.buffer)
-            self._release_host_copy(record)
+        self._end_transfer(record)
+
+    def _end_transfer(self, record: StorageRecord) -> None:
         record.transfer = None
         self.in_flight.discard(record)
+        if record in self._downloading:
+            del self._downloading[record]
+            assert record.buffer is not None
+            if (storage := record()) is not None:
+                swap_memory(storage, record.buffer)
+            record.buffer = None
+
+    def _reserve_host(self, size: int) -> Copy | None:
+        while (copy := self._store.reserve_host(size)) is None and self._spare_copies:
+            self._release_host_copy(next(iter(self._spare_copies)))
+        return copy
 
     def _release_host_copy(self, record: StorageRecord) -> None:
         if record.host_copy:
+            self._spare_copies.pop(record, None)
             copy, record.host_copy = record.host_copy, None
             self._store.release(copy)
 

@@ -74,7 +74,7 @@ def _map_everything(memory: MemoryManager) -> dict[StorageRecord, Storage]:
     for record in records:
         if record.host_copy and not record.ssd_copy:
             _load(memory, record)
-        elif record.state is FETCHING:
+        elif record.state is FETCHING or record.host_copy:
             residency.cancel(record)
         if can_evict(record):
             residency.evict(record, to_host=False)

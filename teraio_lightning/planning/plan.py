@@ -14,7 +14,7 @@ Tier = Literal["ssd", "host"]
 
 @dataclass(frozen=True)
 class Machine:
-    """Sizes are bytes and links bytes a second. Each link is full duplex and independent of the other."""
+    """Sizes are bytes, and links bytes a second each way. The SSD's bytes cross the host link too."""
 
     memory: int
     ssd_read: float

@@ -164,6 +164,10 @@ def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan
         lifetimes, replace(machine, memory=max(machine.memory, least_memory(workload))), recompute
     )
     chosen, best = _fastest(approaches)
+    if machine.host_memory:
+        # On a stream, a read that is issued before there is room holds up compute until there is.
+        schedule = best.outcome.admitted
+        best = best._replace(schedule=schedule, outcome=simulate(best.workload, machine, schedule))
     return Plan(
         machine,
         to_moves(best.workload, best.schedule),

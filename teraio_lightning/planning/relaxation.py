@@ -10,6 +10,8 @@ With S the chosen bytes whose period covers sample k, and T the time since the s
     S - unwritten[k] - prefetched[k] >= demand[k] - memory
     unwritten[k]  >= unwritten[k-1]  + bytes that became idle and need a write - write rate * T
     prefetched[k] <= prefetched[k-1] - bytes that fell due + read rate * T
+
+The host tier's link also carries the SSD's bytes.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from teraio_lightning.planning.program import Program
 from teraio_lightning.planning.trace import Trace
 
 STAY, SSD, HOST, RECOMPUTE = range(4)
+_WRITE, _READ = range(2)
 
 _SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256, 512
 _OUTER_SHARE = 1 / 6  # of the fewest samples: the least that the first and the last batch each get
@@ -132,10 +135,13 @@ class Relaxation:
                 program.column(
                     {memory: 1, rows[k]: 1} | ({rows[following]: -1} if following else {}), upper=capacity
                 )
-            for writes, reads in self._link_rows.values():
-                wraps = following == k
-                program.column({memory: -1} | ({} if wraps else {writes[k]: -1, writes[following]: 1}))
-                program.column({memory: -1} | ({} if wraps else {reads[k]: 1, reads[following]: -1}))
+            for tier in self._link_rows:
+                for way, sign in ((_WRITE, -1), (_READ, 1)):
+                    queue = self._on_link(tier, way, k, sign) | self._on_link(tier, way, following, -sign)
+                    program.column({memory: -1} | ({} if following == k else queue))
+
+    def _on_link(self, tier: int, way: int, sample: int, value: float) -> dict[int, float]:
+        return {rows[way][sample]: value for link, rows in self._link_rows.items() if link in (tier, HOST)}
 
     def _groups(self) -> dict[tuple[bool, tuple[_Span, ...]], list[list[int]]]:
         """Versions that the samples cannot tell apart, each as the list of its periods."""
@@ -170,19 +176,19 @@ class Relaxation:
         program, sizes = self._program, self._workload.periods.size
         members.sort(key=lambda indices: -sizes[indices[0]])
         total = sum(int(sizes[indices[0]]) for indices in members) / self._bytes
-        written: int | None = None  # a variable: how much of the group earlier spans have put on the SSD
+        written: dict[int, int] = {}  # variables: how much of the group earlier spans have put in each tier
         for position, span in enumerate(spans):
             periods = [indices[position] for indices in members]
-            whole = program.row(upper=total)
-            columns = {SSD: [self._add_flow(span, SSD, {whole: 1}, writes=not frozen)]}
-            if written is not None:
-                unchanged = program.row(upper=0, entries={written: -1})
-                columns[SSD].append(self._add_flow(span, SSD, {whole: 1, unchanged: 1}, writes=False))
-            if not frozen and position + 1 < len(spans):
-                earlier = [columns[SSD][0]] if written is None else [columns[SSD][0], written]
-                written = program.column({program.row(0, 0, dict.fromkeys(earlier, -1)): 1})
-            if HOST in self._rates:
-                columns[HOST] = [self._add_flow(span, HOST, {whole: 1}, writes=True)]
+            whole, columns = program.row(upper=total), {}
+            for tier in self._rates:
+                columns[tier] = [self._add_flow(span, tier, {whole: 1}, writes=not frozen)]
+                earlier = columns[tier][:1]
+                if tier in written:
+                    unchanged = program.row(upper=0, entries={written[tier]: -1})
+                    columns[tier].append(self._add_flow(span, tier, {whole: 1, unchanged: 1}, writes=False))
+                    earlier.append(written[tier])
+                if not frozen and position + 1 < len(spans):
+                    written[tier] = program.column({program.row(0, 0, dict.fromkeys(earlier, -1)): 1})
             if span.cost_class is not None:
                 cost = (
                     min(self._costs[index] / sizes[index] for index in periods) * self._bytes / self._seconds
@@ -196,14 +202,14 @@ class Relaxation:
             self._decisions.append(_Decision(periods, columns))
 
     def _add_flow(self, span: _Span, tier: int, entries: dict[int, float], *, writes: bool) -> int:
-        (write_rows, read_rows), (write_rate, read_rate) = self._link_rows[tier], self._rates[tier]
+        write_rate, read_rate = self._rates[tier]
         entries |= self._cover(span, tier)
         price = 0.0
         if writes:
-            entries[write_rows[span.first]] = 1
+            entries |= self._on_link(tier, _WRITE, span.first, 1)
             price += (_WRITE_PRICE if tier == SSD else _HOST_PRICE) / write_rate
         if span.read_back:
-            entries[read_rows[(span.first + span.length) % len(self._samples)]] = 1
+            entries |= self._on_link(tier, _READ, (span.first + span.length) % len(self._samples), 1)
             price += (_READ_PRICE if tier == SSD else _HOST_PRICE) / read_rate
         column = self._program.column(entries)
         self._prices[column] = price
@@ -224,7 +230,7 @@ class Relaxation:
         periods = self._workload.periods
         sizes, versions = periods.size.tolist(), periods.version.tolist()
         fates = [STAY] * len(sizes)
-        on_ssd: set[int] = set()
+        copied: dict[int, int] = {}  # the tier that each version was last sent to
         carried = dict.fromkeys((SSD, HOST, RECOMPUTE), 0.0)
         for indices, columns in self._decisions:
             for fate in (RECOMPUTE, SSD, HOST):
@@ -233,7 +239,7 @@ class Relaxation:
                     continue
                 free = [index for index in indices if fates[index] == STAY]
                 if wanted < sum(sizes[index] for index in free) - 1:
-                    free.sort(key=lambda index: (versions[index] in on_ssd) != (fate == SSD))
+                    free.sort(key=lambda index: _affinity(copied.get(versions[index]), fate))
                     wanted += carried[fate]
                     taken = []
                     for index in free:
@@ -243,9 +249,14 @@ class Relaxation:
                     free, carried[fate] = taken, wanted
                 for index in free:
                     fates[index] = fate
-                if fate == SSD:
-                    on_ssd.update(versions[index] for index in free)
+                if fate != RECOMPUTE:
+                    copied.update(dict.fromkeys((versions[index] for index in free), fate))
         return np.array(fates, np.int64)
+
+
+def _affinity(copied_to: int | None, fate: int) -> int:
+    """Low for what already has a copy where it would go, and high for what has one elsewhere."""
+    return 1 if copied_to is None else 2 * (copied_to != fate)
 
 
 def _choose_samples(workload: Workload) -> Ints:

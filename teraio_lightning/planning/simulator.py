@@ -2,7 +2,7 @@
 
 Writes go in the order issued and free memory when done. Reads are admitted by deadline once there is
 room, and a tensor still being written when its read is admitted simply stays. An operator waits for its
-inputs and for room.
+inputs and for room. A tensor is not written to a tier that still has its copy.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 
 from teraio_lightning.planning.lifetimes import Floats, Ints, Workload
 from teraio_lightning.planning.plan import Machine, Prediction
-from teraio_lightning.planning.relaxation import SSD
+from teraio_lightning.planning.relaxation import SSD, STAY
 from teraio_lightning.planning.schedule import Schedule
 from teraio_lightning.planning.trace import KINDS, Kind
 
@@ -47,6 +47,7 @@ class Outcome:
     departures: list[
         tuple[int, int, int]
     ]  # operator, tensor, and the bytes that left (or, negative, returned)
+    admitted: Schedule  # with each read where there was room for it, and without moves that freed nothing
 
 
 def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcome:
@@ -79,7 +80,11 @@ def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcom
     shipments = [
         Shipment(link, tensor, start - origin, end - origin) for link, tensor, start, end in run.shipments
     ]
-    return Outcome(prediction, np.array(run.stalls), np.array(run.memory), shipments, run.departures)
+    fates, fetch_at, chosen = schedule.fates.copy(), schedule.fetch_at.copy(), np.flatnonzero(schedule.fates)
+    fetch_at[chosen] = workload.periods.end[chosen] - np.array(run.lead, np.int64)
+    fates[chosen[np.array(run.useless, bool)]] = STAY
+    stalls, memory = np.array(run.stalls), np.array(run.memory)
+    return Outcome(prediction, stalls, memory, shipments, run.departures, Schedule(fates, fetch_at))
 
 
 class _Run:
@@ -98,16 +103,22 @@ class _Run:
         self.rates = (machine.ssd_write, machine.ssd_read, machine.host_link, machine.host_link)
 
         self.leaving, self.fetching, self.ending = (defaultdict[int, list[int]](list) for _ in range(3))
-        first_on_ssd: dict[int, int] = {}
+        first_of_version: dict[int, int] = {}
         for move, version in enumerate(self.version):
             self.leaving[self.start[move]].append(move)
             self.ending[self.end[move] % self.length].append(move)
             if self.read_back[move]:
                 self.fetching[self.fetch_at[move] % self.length].append(move)
-            if self.link[move] == 0 and not self.frozen[move]:
-                first_on_ssd.setdefault(version, move)
-        self.changed = set(first_on_ssd.values())
-        self.unsaved: set[int] = set()
+            if not self.frozen[move]:
+                first_of_version.setdefault(version, move)
+        self.changed = set(first_of_version.values())
+        self.last_of_version = {version: move for move, version in enumerate(self.version)}
+        self.unsaved: set[int] = set()  # versions without a copy on the SSD
+        self.host_room = machine.host_memory  # less what is away there
+        self.spare_copies: dict[int, int] = {}  # in host RAM, of versions that are here; the oldest first
+        self.spare_bytes = 0
+        self.lead = [end - fetch_at for end, fetch_at in zip(self.end, self.fetch_at, strict=True)]
+        self.useless = [False] * len(chosen)
 
         self.state = [_HERE] * len(chosen)
         self.now, self.away = 0.0, 0
@@ -170,19 +181,35 @@ class _Run:
                     self._leave(move)
 
     def _leave(self, move: int) -> None:
+        version = self.version[move]
+        on_host = self._take_spare_copy(version) and move not in self.changed
         if move in self.changed:
-            self.unsaved.add(self.version[move])
-        if self.link[move] or self.version[move] in self.unsaved:
-            self.state[move] = _WRITING
+            self.unsaved.add(version)
+        if not on_host if self.link[move] else version in self.unsaved:
+            self._become(move, _WRITING)
             self._enqueue(self.link[move], 0, move)
         else:
             self._become(move, _AWAY)
 
+    def _take_spare_copy(self, version: int) -> bool:
+        self.spare_bytes -= (size := self.spare_copies.pop(version, 0))
+        return size > 0
+
     def _become(self, move: int, state: int) -> None:
-        if change := self.size[move] * ((state == _AWAY) - (self.state[move] == _AWAY)):
+        size, before = self.size[move], self.state[move]
+        if change := size * ((state == _AWAY) - (before == _AWAY)):
             self.away += change
             self.departures.append((self.position, self.tensor[move], change))
         self.state[move] = state
+        if self.link[move] and (before == _HERE) != (state == _HERE):
+            self.host_room += size if state == _HERE else -size
+            version = self.version[move]
+            if state == _HERE and (self.frozen[move] or self.last_of_version[version] != move):
+                self._take_spare_copy(version)
+                self.spare_copies[version] = size
+                self.spare_bytes += size
+            while self.spare_copies and self.spare_bytes > self.host_room:
+                self._take_spare_copy(next(iter(self.spare_copies)))
 
     def _forget(self, move: int) -> None:
         self._become(move, _HERE)
@@ -195,8 +222,12 @@ class _Run:
                 if demand - self.away + self.size[move] > self.capacity:
                     return
                 self._become(move, _READING)
-                self._enqueue(self.link[move] + 1, deadline, move)
+                self._enqueue(
+                    self.link[move] + 1, 0 if self.link[move] else deadline, move
+                )  # a stream is FIFO
+                self.lead[move], self.useless[move] = max(deadline - position, 0), False
             else:
+                self.useless[move] = True
                 self._forget(move)
             heapq.heappop(self.due)
 
@@ -216,6 +247,8 @@ class _Run:
                 self.active[link] = move, ticket
                 self.done_at[link] = time + self.size[move] / self.rates[link]
                 self.shipments.append((link, self.tensor[move], time, self.done_at[link]))
+                if link < 2:  # it takes its share of the host tier's link
+                    self.done_at[link + 2] += self.size[move] / self.rates[link + 2]
                 break
         self.next_done = min(self.done_at)
 
@@ -228,5 +261,5 @@ class _Run:
                 if link == 0:
                     self.unsaved.discard(self.version[move])
             else:
-                self.state[move] = _HERE
+                self._become(move, _HERE)
         self._serve(link, self.next_done)

@@ -64,12 +64,9 @@ def _writes_end(workload: Workload, machine: Machine, fates: Ints, clock: Floats
     """The first operator for which each period's memory is free."""
     periods, length = workload.periods, len(workload.seconds)
     gone = periods.start + 1
-    on_ssd = np.flatnonzero((fates == SSD) & ~periods.frozen)
-    first_of_version = on_ssd[np.diff(periods.version[on_ssd], prepend=-1) != 0]
-    for chosen, rate in (
-        (first_of_version, machine.ssd_write),
-        (np.flatnonzero(fates == HOST), machine.host_link),
-    ):
+    for tier, rate in ((SSD, machine.ssd_write), (HOST, machine.host_link)):
+        chosen = np.flatnonzero((fates == tier) & ~periods.frozen)
+        chosen = chosen[np.diff(periods.version[chosen], prepend=-1) != 0]  # the others find a copy there
         chosen = chosen[np.argsort(gone[chosen], kind="stable")]
         issued = clock[np.concatenate([gone[chosen], gone[chosen] + length])]
         seconds = np.tile(periods.size[chosen] / rate, 2)

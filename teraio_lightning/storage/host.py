@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from typing import Any
 
 from teraio_lightning.devices import Device
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
 from teraio_lightning.storage.executor import Chunk
 from teraio_lightning.storage.extents import PAGE, Extents
+from teraio_lightning.storage.transfer import Transfer
 from teraio_lightning.torch_private import Storage, unobserved
 from teraio_lightning.units import MIB, format_size, round_up
 
 _SLAB = 64 * MIB  # pinned at a time, since the driver holds up kernel launches meanwhile
 _SLABS_AHEAD = 4
+_MEASURED_COPIES = 4  # in a row
+
+
+class StreamTransfer(Transfer):
+    """Owns the event that follows a copy to or from pinned memory."""
+
+    on_stream = True
+
+    def __init__(self, device: Device, done: Any, owner: Any) -> None:
+        self._device, self._done, self.owner = device, done, owner
+
+    def wait(self, stream: Any) -> None:
+        stream.wait_event(self._done)
+
+    def expedite(self) -> None:
+        """A stream keeps its order."""
+
+    def cancel(self) -> bool:
+        for stream in self._device.streams():
+            self.wait(stream)
+        return True
 
 
 class HostArena:
@@ -47,20 +69,21 @@ class HostArena:
         return offset
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
-        for start, address, length in self._pieces(chunk):
+        for start, address, length in self.pieces(chunk):
             self._device.download(storage, start, address, length)
 
     def read(self, storage: Storage, chunk: Chunk) -> None:
-        for start, address, length in self._pieces(chunk):
+        for start, address, length in self.pieces(chunk):
             self._device.upload(storage, start, address, length)
 
     def close(self) -> None:
         self._pinning.shutdown(cancel_futures=True)
+        self._device.finish_copies()
         while self._unregister:
             self._unregister.pop()()
         self.__dict__.pop("memory", None)
 
-    def _pieces(self, chunk: Chunk) -> Iterator[tuple[int, int, int]]:
+    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, int, int]]:
         """One copy cannot span two pinned ranges."""
         offset, stop = chunk.offset, chunk.offset + chunk.length
         while offset < stop:
@@ -90,9 +113,10 @@ def measure_host_link(device: Device, size: int) -> float:
     with ExitStack() as stack, unobserved():
         storage = device.allocate(size)
         stack.callback(device.register(memory.address, size))
-        device.fence()()
         for _ in range(4):
-            start = time.perf_counter()
-            device.upload(storage, 0, memory.address, size)
-            seconds.append(time.perf_counter() - start)
-    return size / min(seconds)
+            device.fall_behind()
+            stamps = device.queue_copies(
+                storage, [(0, memory.address, size)] * _MEASURED_COPIES, to_host=False
+            )
+            seconds.append(device.seconds_between(*stamps))
+    return size * _MEASURED_COPIES / max(min(seconds), 1e-9)

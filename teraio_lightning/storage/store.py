@@ -17,10 +17,10 @@ from teraio_lightning.storage.calibration import Speed, calibrate
 from teraio_lightning.storage.drive import Drive
 from teraio_lightning.storage.executor import Chunk, Executor, Lane, ThreadedTransfer, Throttle
 from teraio_lightning.storage.extents import PAGE
-from teraio_lightning.storage.host import HostArena
+from teraio_lightning.storage.host import HostArena, StreamTransfer
 from teraio_lightning.storage.staged import StagedFile
 from teraio_lightning.storage.transfer import Transfer
-from teraio_lightning.torch_private import Storage, profiler_label
+from teraio_lightning.torch_private import Storage, profiler_label, unobserved
 from teraio_lightning.units import format_size, round_up
 
 HOST = -1  # the medium of a piece in host RAM; drives count from 0
@@ -79,6 +79,7 @@ class Store:
         self.device, self._bandwidth, self._all_directories = device, bandwidth, [*directories, *shared_with]
         self._on_calibration = on_calibration
         self.executor = Executor()
+        self.stamped: list[tuple[str, Any, Any, int]] | None = None  # like `executor.log`, in device stamps
         self.host = HostArena(host_memory, device)
         self.files: list[OffloadFile] = []
         self.paths: list[str] = []  # for each directory, the path that its bytes take
@@ -210,11 +211,23 @@ class Store:
         priority: float,
         owner: Any,
     ) -> Transfer:
+        if copy[0].medium == HOST and self.device.runs_ahead:
+            return self._queue(lanes[HOST], storage(), copy[0], owner)
         parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy]
         with profiler_label(f"teraio: start {parts[0][0].name}"):
             transfer = ThreadedTransfer(self.executor, storage, self.device.fence(), parts, owner)
             self.executor.submit(transfer, priority)
         return transfer
+
+    def _queue(self, lane: Lane, storage: Storage | None, piece: Piece, owner: Any) -> Transfer:
+        assert storage is not None
+        with profiler_label(f"teraio: start {lane.name}"), unobserved():
+            pieces = self.host.pieces(Chunk(0, piece.offset, piece.length))
+            first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
+        lane.moved += piece.length
+        if self.stamped is not None:
+            self.stamped.append((lane.name, first, last, piece.length))
+        return StreamTransfer(self.device, last, owner)
 
     def _chunks(self, piece: Piece) -> list[Chunk]:
         medium, start, offset, length = piece

@@ -11,6 +11,7 @@ class Transfer(ABC):
 
     owner: Any  # whatever its starter gave
     error: BaseException | None = None
+    on_stream = False  # it is queued on the device: it cannot fail, and `wait` never blocks
 
     @abstractmethod
     def wait(self, stream: Any) -> None:
@@ -22,4 +23,4 @@ class Transfer(ABC):
 
     @abstractmethod
     def cancel(self) -> bool:
-        """Like `wait` on every stream, but it skips what has not begun. Returns whether it succeeded."""
+        """Like `wait` on every stream, but it may skip what has not begun. Returns whether it succeeded."""

@@ -56,9 +56,9 @@ class StorageRecord(weakref.ref[Storage]):
     state: State
     size: int
     ssd_copy: Copy | None  # kept until the storage changes
-    host_copy: Copy | None  # kept while the storage is evicted
+    host_copy: Copy | None  # likewise, or until its room is wanted while the storage is resident
     transfer: Transfer | None
-    buffer: Storage | None  # what a read fills or, after its death on the CPU, the memory that it had
+    buffer: Storage | None  # memory of its own that the storage does not hold; see Residency
     address: int  # of its device memory, once compaction needs to know
 
     # Pins
