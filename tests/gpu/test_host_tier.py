@@ -23,8 +23,7 @@ def round_trip(store, size):
     sent = torch.arange(size // 4, dtype=torch.int32, device="cuda")
     back, copy = torch.zeros_like(sent), store.reserve_host(size)
     for move, storage in ((store.write, sent.untyped_storage()), (store.read, back.untyped_storage())):
-        move(weakref.ref(storage), copy, 0, None)
-        assert store.executor.finished(wait=True).error is None
+        move(weakref.ref(storage), copy, 0, None).wait(torch.cuda.current_stream())
     return torch.equal(sent, back)
 
 
