@@ -29,6 +29,10 @@ CASES = {
     "3b-24g": Job("3b", 1, 21 * GIB, ACCUMULATED),
     "3b-pure-24g": Job("3b", 4, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
     "3b-fp32-24g": Job("3b", 1, 21 * GIB, {"accumulate_grad_batches": 2}),
+    "8b-fp32-ssd": Job(
+        "8b", 4, 72 * GIB, {"accumulate_grad_batches": 2}, steps=6, options={"host_memory": 0}
+    ),
+    "8b-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"accumulate_grad_batches": 8}, steps=6),
     "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
 }
 COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905
@@ -88,7 +92,8 @@ def main() -> int:
     for name in settings.cases:
         stock = None
         for method in settings.methods:
-            changes = {"method": method, "options": settings.options, "deterministic": settings.deterministic}
+            options = CASES[name].options | settings.options
+            changes = {"method": method, "options": options, "deterministic": settings.deterministic}
             job = replace(CASES[name], **changes | settings.job)
             result = measure(job)
             if method == "stock" and "problem" not in result:

@@ -35,7 +35,7 @@ def describe_directory(directory: Path, device: Device) -> Iterator[str]:
         drive = store.files[0].drive
         yield f"{directory}:"
         yield f"  file system: {file_system(directory)}, {format_size(drive.free_space())} free"
-        speed = calibrate(drive, refresh=True)
+        speed = calibrate(drive, device.chunk_size, refresh=True)
         yield f"  bandwidth: reads {format_size(speed.read)}/s beside writes {format_size(speed.write)}/s"
         yield f"  transfers: {store.paths[0]}"
         yield from (f"  warning: {problem.message}" for problem in problems or ())

@@ -22,6 +22,7 @@ from teraio_lightning.errors import OffloadError
 from teraio_lightning.execution.controller import StepController
 from teraio_lightning.execution.cpu_launcher import CpuLauncher
 from teraio_lightning.execution.cuda_launcher import CudaLauncher
+from teraio_lightning.execution.feedback import Feedback
 from teraio_lightning.execution.meter import Meter
 from teraio_lightning.execution.plan_cache import PlanCache, describe_job
 from teraio_lightning.execution.plan_maker import PlanMaker
@@ -111,6 +112,7 @@ class Offloader:
             self._planner.plan,
         )
         self._meter, self.signals = Meter(memory), Signals(memory.lock, runner.step)
+        self._feedback = Feedback()
         self.on_step: list[Callable[[Measurement], None]] = []
         self._modules: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
@@ -195,6 +197,8 @@ class Offloader:
             frozen = self._controller.end_training_batch(
                 ends_step=ends_step, typical=typical, may_freeze=may_freeze
             )
+            if ends_step and typical and not frozen:
+                frozen = self._learn_from(measured)
         if frozen and training.trace and training.plan:
             self._measured = None
             self._announce(training.plan, f"plan frozen after step {number or training.steps}")
@@ -248,6 +252,18 @@ class Offloader:
 
     def _adopt(self) -> None:
         adopt(self.memory, named_state(list(self._modules), list(self._optimizers)))
+
+    def _learn_from(self, step: Measurement) -> bool:
+        """Returns whether that gave a new plan."""
+        training = self._controller.training
+        if not (training.trace and training.plan and (training.plan.moves or training.plan.recipes)):
+            return False
+        if finding := self._feedback.note(training.plan, step):
+            self._log(finding.text)
+        if lesson := self._feedback.take_lesson():
+            self._planner.rates |= lesson.rates
+            training.plan_again(lesson.corrected(training.trace))
+        return lesson is not None
 
     def _follow_stored_plan(self, batch: Any, settings: object) -> None:
         cache = self._cache

@@ -18,10 +18,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-)
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
@@ -98,12 +95,15 @@ def before_storages_die(notify: Callable[[Storage], None], least_size: int) -> A
     return replaced(Storage, "__del__", __del__)
 
 
+has_storage: Callable[[torch.Tensor], bool] = torch._C._has_storage
+
+
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The dense tensors that hold a sparse or wrapper tensor's bytes; a dense tensor is its own part."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for item in inner if isinstance(item, torch.Tensor) for part in parts_of(item)]
-    if torch._C._has_storage(tensor):
+    if has_storage(tensor):
         return [tensor]
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
@@ -227,9 +227,16 @@ def saved_tensors_of(context: Any) -> list[Any]:
     return [saved.data for saved in context._raw_saved_tensors if saved is not None]
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Operators in this context reach no dispatch mode."""
-    return _disable_current_modes()
+class unobserved:
+    """Operators in this context reach no dispatch mode. It is far cheaper than PyTorch's own."""
+
+    def __enter__(self) -> None:
+        count = torch._C._len_torch_dispatch_stack()
+        self._modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+
+    def __exit__(self, *_: object) -> None:
+        for mode in reversed(self._modes):
+            torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def is_faking() -> bool:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -40,15 +41,24 @@ class Guards:
         self._registry, self._lock = runner.memory.registry, runner.memory.lock
 
     def pointer(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
-        if self._record_of(tensor):
+        """Triton calls this for every argument of every launch."""
+        if record := self._find(tensor):
             step = self._runner.step
             until = step.operators + _POINTER_LIFETIME
-            self._pin([tensor], lambda: step.operators > until)
+            with self._lock.mutex:
+                # A pinned storage is resident and has no copy, and a plan knows of it already.
+                if record.pins or not (
+                    step.recorders or self._memory.residency.offloading or step.prefetcher
+                ):
+                    record.version += 1 if record.offloadable else inf
+                    self._memory.pins.add([record], lambda: step.operators > until)
+                else:
+                    self._pin([tensor], lambda: step.operators > until)
         return original(tensor)
 
     def storage_pointer(self, original: Callable[..., Any], storage: Storage, *args: Any) -> Any:
         """Libraries compare these addresses over a whole model to find ties, so this fetches nothing."""
-        if record := self._registry.find(storage):
+        if record := self._registry.find(storage):  # a pending one has no copy, and is no source
             with self._lock.between_operators() as possible:
                 if possible:
                     self._allow_write(record)
@@ -69,7 +79,7 @@ class Guards:
 
     def export(self, original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """The array is built on a storage of its own over the same bytes, whose death ends the pin."""
-        if not self._record_of(tensor) or (
+        if not self._find(tensor) or (
             tensor.requires_grad and not kwargs.get("force") and original.__name__ == "numpy"
         ):
             return original(tensor, *args, **kwargs)
@@ -115,7 +125,7 @@ class Guards:
         return original(storage, *args)
 
     def cuda_interface(self, original: Callable[..., Any], tensor: torch.Tensor) -> Any:
-        if tensor.is_cuda and self._record_of(tensor):  # consumers keep the tensor for as long as the pointer
+        if tensor.is_cuda and self._find(tensor):  # consumers keep the tensor for as long as the pointer
             alive = weakref.ref(tensor)
             self._pin([tensor], lambda: alive() is None)
         return original(tensor)
@@ -176,6 +186,13 @@ class Guards:
         with self._lock.between_operators() as possible:
             if possible:
                 self._memory.make_resident(list(records))
+
+    def _find(self, tensor: torch.Tensor) -> StorageRecord | None:
+        """Like `_record_of`, for a caller that must not miss a pending storage."""
+        if self._registry.pending and not self._record_of(tensor):
+            with self._lock.between_operators():  # which tracks what is pending
+                pass
+        return self._record_of(tensor)
 
     def _record_of(self, tensor: torch.Tensor) -> StorageRecord | None:
         try:

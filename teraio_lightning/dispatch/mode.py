@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
 
 from teraio_lightning.dispatch.runner import OperatorRunner
+from teraio_lightning.execution.prefetcher import Prefetcher
 from teraio_lightning.operators.facts import KNOWN, PLAIN_TENSORS, Operator, describe
 from teraio_lightning.torch_private import (
     OperatorMode,
     any_dispatches_itself,
+    has_storage,
     in_function_mode,
     is_faking,
     storage_of,
@@ -24,7 +27,7 @@ _NOT_TENSORS = frozenset({float, int, bool, str, list, type(None), torch.dtype})
 
 
 class OffloadMode(OperatorMode):
-    """Owns the choice between the fast path, which only keeps the books, and the runner."""
+    """Owns the choice between two fast paths, which may decline an operator, and the runner."""
 
     def __init__(self, runner: OperatorRunner) -> None:
         super().__init__()
@@ -51,21 +54,52 @@ class OffloadMode(OperatorMode):
             step = self._step
             step.operators += 1
             try:
-                if op.ordinary and not (step.recorders or step.interruption):
-                    result = self._fast_path(op, args, kwargs)
+                if not (step.recorders or step.interruption):
+                    result = DECLINED
+                    if step.prefetcher is None:
+                        if op.simple and self._memory.slack > 0:
+                            result = self._run_untracked(op, args, kwargs)
+                    elif op.ordinary:
+                        result = self._run_as_planned(op, args, kwargs, step.prefetcher)
                     if result is not DECLINED:
                         return result
-                elif op.per_tensor:
-                    return self._runner.run_in_parts(op, args, kwargs)
-                return self._runner.run(op, args, kwargs)
+                return (self._runner.run_in_parts if op.per_tensor else self._runner.run)(op, args, kwargs)
             finally:
                 lock.busy = busy
 
-    def _fast_path(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs an ordinary operator that is expected, has its inputs and has room. Declines any other."""
-        registry, residency, device = self._registry, self._residency, self._device
-        if self._pins.active or residency.write_failure or in_function_mode():
+    def _run_untracked(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """While nothing has ever left memory, there is no copy to outdate and nothing to fetch."""
+        memory, device = self._memory, self._device
+        if self._residency.offloading or self._pins.scope or in_function_mode():
             return DECLINED
+        if device.runs_ahead and device.is_on_side_stream():
+            return DECLINED
+        for value in args:
+            if not (has_storage(value) if type(value) in PLAIN_TENSORS else type(value) in _NOT_TENSORS):
+                return DECLINED
+        try:
+            result = op.quick.kernel(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            memory.slack = 0
+            return DECLINED
+        if not op.written:
+            for tensor in result if type(result) is tuple else (result,):
+                if type(tensor) is torch.Tensor:
+                    self._registry.pending.append(weakref.ref(storage := storage_of(tensor)))
+                    memory.slack -= storage.nbytes()
+            if memory.slack <= 0:
+                memory.renew_slack()
+        return result
+
+    def _run_as_planned(
+        self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], prefetcher: Prefetcher
+    ) -> Any:
+        """Runs an ordinary operator that the trace expects, and that has its inputs and room."""
+        registry, residency, device = self._registry, self._residency, self._device
+        if self._pins.scope or residency.write_failure or in_function_mode():
+            return DECLINED
+        if self._pins.active:
+            self._pins.release_finished()
         if device.runs_ahead and device.is_on_side_stream():
             return DECLINED
         if registry.dead:
@@ -90,23 +124,18 @@ class OffloadMode(OperatorMode):
             if record in self._sources:
                 return DECLINED
 
-        if (prefetcher := self._step.prefetcher) is None:
-            growth = 0
-            if self._memory.is_tight():
-                return DECLINED
-        else:
-            matcher = prefetcher.matcher
-            position = matcher.cursor
-            name, expected_slots, expected_bytes, made, growth, evicts = prefetcher.expected[position]
-            if name != op.name or slots != expected_slots or given != expected_bytes:
-                return DECLINED
-            if registry.resident + growth > self._budget.limit:
-                return DECLINED
-            matcher.position = position
-            matcher.cursor = position + 1
-            matcher.now = now = matcher.base + position
-            if now >= prefetcher.wake_at:
-                prefetcher.prefetch(growth)
+        matcher = prefetcher.matcher
+        position = matcher.cursor
+        name, expected_slots, expected_bytes, made, growth, evicts = prefetcher.expected[position]
+        if name != op.name or slots != expected_slots or given != expected_bytes:
+            return DECLINED
+        if registry.resident + growth > self._budget.limit:
+            return DECLINED
+        matcher.position = position
+        matcher.cursor = position + 1
+        matcher.now = now = matcher.base + position
+        if now >= prefetcher.wake_at:
+            prefetcher.prefetch(growth)
 
         if op.written:
             record.version += 1
@@ -119,9 +148,8 @@ class OffloadMode(OperatorMode):
                 residency.collect()
             if outputs := registry.register(result):
                 self._memory.account(outputs)
-                if prefetcher is not None:
-                    matcher.bind(made, outputs)
-        if prefetcher is not None and (evicts or prefetcher.postponed):
+                matcher.bind(made, outputs)
+        if evicts or prefetcher.postponed:
             prefetcher.after_operator([])
         return result
 

@@ -141,7 +141,7 @@ class OperatorRunner:
             raise error
         if self.memory.pins.active:
             self.memory.pins.release_finished()
-        if self._registry.dead:
+        if self._registry.dead or self._registry.pending:
             residency.collect()
         self._device.is_on_side_stream()  # a new stream must first wait for the others
 

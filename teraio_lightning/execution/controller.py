@@ -83,7 +83,9 @@ class StepController:
             phase.end_step()
 
     def stop(self) -> None:
-        self._start([], None)
+        self._record_with([])
+        self._step.prefetcher = self._memory.lookahead = None
+        self._memory.slack = 0
 
     def _start(
         self,
@@ -100,6 +102,9 @@ class StepController:
         step.prefetcher = self._memory.lookahead = prefetcher
         if prefetcher:
             prefetcher.start_batch(index, last=last, resumed=resumed)
+        self._memory.slack = 0
+        if not (prefetcher or step.recorders):
+            self._memory.renew_slack()
         self._unplanned, counters.peak_demand = counters.unplanned_bytes, 0
 
     def _record_with(self, recorders: list[Recorder]) -> None:

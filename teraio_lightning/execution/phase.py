@@ -87,9 +87,15 @@ class Phase:
     def follow(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
         self.trace, self.plan = trace, plan
         self._off_plan, self._shrunk = -1, 0  # the first step under a plan starts from another state
-        # In a memory that is half full each operator's growth matters, and a trace tells it most cheaply.
-        needed = 2 * plan.prediction.demand > plan.machine.memory or self._memory.residency.offloading
+        # Unless memory is plentiful each operator's growth matters, and a trace tells it most cheaply.
+        needed = plan.prediction.demand > self._memory.plentiful_below()
         self.prefetcher = Prefetcher(trace, plan, records, self._memory, self._recomputer) if needed else None
+
+    def plan_again(self, trace: Trace) -> None:
+        """`trace` differs from the present one only in its times."""
+        assert self.prefetcher is not None
+        records = [self.prefetcher.matcher.record_in(slot) for slot in range(len(trace.tensors))]
+        self.follow(trace, self._make_plan(trace), records)
 
     def _memory_has_changed(self) -> bool:
         """Untracked tensors, other streams' pools and other processes take from what a plan may use."""

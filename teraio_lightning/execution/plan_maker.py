@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 from teraio_lightning.memory.manager import MemoryManager
@@ -23,6 +24,9 @@ class PlanMaker:
 
     def __init__(self, memory: MemoryManager, log: Callable[[str], object], *, recompute: bool) -> None:
         self._memory, self._budget, self._log, self._recompute = memory, memory.budget, log, recompute
+        self.rates: dict[
+            str, float
+        ] = {}  # what training has shown links to reach, by their fields in `Machine`
 
     def plan(self, trace: Trace, training: bool = True) -> Plan:
         memory, limit = self._memory, self._budget.limit
@@ -55,7 +59,8 @@ class PlanMaker:
     def _machine(self) -> Machine:
         store = self._memory.store
         host = int(store.host.capacity * _PLANNED_HOST_SHARE)
-        return Machine(self._budget.limit, *store.share_of_speed(), host, self._host_link if host else 1.0)
+        link = self._host_link if host else 1.0
+        return replace(Machine(self._budget.limit, *store.share_of_speed(), host, link), **self.rates)  # type: ignore[arg-type]
 
     @cached_property
     def _host_link(self) -> float:

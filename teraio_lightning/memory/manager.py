@@ -27,6 +27,8 @@ from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import MIB, format_size
 
 _WRITE_AHEAD = 0.05  # of the budget: evicted beyond the need, so that unplanned writes overlap compute
+# Of the limit: below this, memory is plentiful. A capped allocator refuses what is too large for the rest.
+_PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 _POLL_SECONDS = 0.0005
 
 _Result = TypeVar("_Result")
@@ -65,6 +67,7 @@ class MemoryManager:
         self.lookahead: Lookahead | None = None
         self.recompute: Callable[[StorageRecord], None]  # set by whoever drops storages
         self.loss: OffloadError | None = None  # the first read that failed for good
+        self.slack = 0  # bytes that may be allocated before their storages are tracked
         self._policy = EvictionPolicy(registry)
         self._compactor: Compactor | None = None
         self._until_check = 0  # bytes that may be allocated before the device is consulted again
@@ -257,6 +260,16 @@ class MemoryManager:
         """Whether an operator's growth has to be known before it runs."""
         return 2 * self.registry.resident > self.budget.limit or self.residency.offloading
 
+    def plentiful_below(self) -> int:
+        share = _PLENTIFUL_IF_CAPPED if self.device.allocator else _PLENTIFUL
+        return 0 if self.residency.offloading else int(self.budget.limit * share)
+
+    def renew_slack(self) -> None:
+        self.residency.collect()
+        self.check_device()
+        self.slack = self.plentiful_below() - self.registry.resident
+        self.account([])
+
     def take_cached(self, size: int) -> Storage | None:
         memory = self.device.cache.take(size) if self.device.cache else None
         if memory is not None:
@@ -284,11 +297,14 @@ class MemoryManager:
             counters.peak = registry.resident
         if registry.live > counters.peak_demand:
             counters.peak_demand = registry.live
-        if self._compactor:
-            for record in outputs:
-                self.residency.note_memory(record, record())
         for record in outputs:
-            self.after_allocation(record.size)
+            if self._compactor:
+                self.residency.note_memory(record, record())
+            self._until_check -= record.size
+        if self._until_check < 0:
+            self.check_device()
+        if self.slack > 0:
+            self.slack = self.plentiful_below() - registry.resident
         if registry.resident > self.budget.limit:
             self.make_room(0)
 

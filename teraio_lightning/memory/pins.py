@@ -40,7 +40,6 @@ class Pins:
         running = [True]
         outer = self.scope
         self.scope = ended = lambda: not running
-        self.active.append(_Pin([], ended, False))
         try:
             yield ended
         finally:
@@ -52,7 +51,7 @@ class Pins:
         before = len(self.active)
         for _ in range(before):
             pin = self.active.popleft()
-            if pin.until() or (pin.records and not any(record.offloadable for record in pin.records)):
+            if pin.until() or not any(record.offloadable for record in pin.records):
                 for record in pin.records:
                     record.pins -= 1
             else:

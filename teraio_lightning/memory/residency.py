@@ -289,7 +289,7 @@ class Residency:
             swap_memory(storage, record.buffer)
 
     def collect(self) -> None:
-        """Takes note of the storages that have died."""
+        """Brings the registry up to date: with the storages that have died, and those that are pending."""
         registry = self._registry
         while registry.dead:
             record = registry.dead.popleft()
@@ -312,6 +312,8 @@ class Residency:
             record.offloadable = False
             for listener in self.on_death:
                 listener(record)
+        if registry.pending:
+            registry.track_pending()
 
     def _release_all(self, record: StorageRecord) -> None:
         self.cancel(record)

@@ -44,6 +44,11 @@ _OUT_FORMS = dict.fromkeys(
     "silu_backward.default": "grad_input",
     "gelu_backward.default": "grad_input",
 }
+_FRESH_RESULTS = frozenset({"_local_scalar_dense", "slice_backward", "native_layer_norm_backward"})
+# Like the pointwise operators, their kernels call nothing that needs the dispatcher's state.
+_SELF_CONTAINED = frozenset(
+    {"mm", "addmm", "bmm", "_to_copy", "_local_scalar_dense", "sum", "mean", "slice_backward"}
+)
 _UNINITIALIZED = frozenset({"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"})
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "set_", "resize_", "normal_", "uniform_", "bernoulli_"})
 _PER_TENSOR_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad", "_amp_foreach_")
@@ -66,7 +71,7 @@ class Operator:
     __slots__ = (
         "async_flag", "changes_elements", "collective", "compiled", "func", "hides_oom", "in_place",
         "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form", "per_tensor",
-        "quick", "random", "repeatable", "replayable", "shape_only", "uninitialized", "written",
+        "quick", "random", "repeatable", "replayable", "shape_only", "simple", "uninitialized", "written",
         "written_unless_scaled",
     )  # fmt: skip
 
@@ -129,11 +134,20 @@ class Operator:
             and not self.written
             and (base in _REPLAYABLE or (torch.Tag.pointwise in tags and not self.random and not composite))
         )
+        # It can be repeated, and its results are new: numbers, or tensors on storages of their own.
+        self.simple = (
+            self.ordinary
+            and self.repeatable
+            and not self.random
+            and (self.replayable or torch.Tag.pointwise in tags or base in _FRESH_RESULTS)
+            and (self.in_place or not any(result.alias_info for result in schema.returns))
+        )
         self.quick = self  # the same operator, through its binding if it has one
         if self.name in BINDINGS:
             self.quick = copy.copy(self)
             self.quick.kernel = BINDINGS[self.name]
         calls_no_other = torch.Tag.pointwise in tags and has_kernel(full_name, "CPU")
+        calls_no_other |= builtin and base in _SELF_CONTAINED
         if schema and not (self.is_view or self.uninitialized or calls_no_other):
             later = self.replayable or self.changes_elements  # these call nothing that is autocast
             for form in {self, self.quick}:

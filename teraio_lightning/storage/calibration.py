@@ -19,7 +19,7 @@ from teraio_lightning.libc import Mapping
 from teraio_lightning.storage.drive import Drive
 from teraio_lightning.units import MIB
 
-_BLOCK, _BLOCKS_A_THREAD, _THREADS = 2 * MIB, 16, 4
+_SPAN, _THREADS = 32 * MIB, 4  # of the file, for each thread
 _SECONDS = 0.5
 _CACHE_SECONDS = 7 * 24 * 3600
 
@@ -34,21 +34,22 @@ class Speed(NamedTuple):
 _SPEED = TypeAdapter(Speed)
 
 
-def measure(drive: Drive) -> Speed:
-    span = _BLOCK * _BLOCKS_A_THREAD
+def measure(drive: Drive, block: int) -> Speed:
+    count = max(_SPAN // block, 1)
+    span = block * count
     regions = [drive.take(span) for _ in range(_THREADS)]
-    buffers = [Mapping(_BLOCK).view() for _ in regions]
+    buffers = [Mapping(block).view() for _ in regions]
     for buffer in buffers:
-        buffer[:] = os.urandom(_BLOCK)  # some drives and file systems compress
+        buffer[:] = os.urandom(block)  # some drives and file systems compress
 
     def sweep(
         call: Callable[[memoryview, int], None], buffer: memoryview, region: int, seconds: float
     ) -> float:
         start, blocks = time.perf_counter(), 0
-        while blocks < _BLOCKS_A_THREAD or time.perf_counter() - start < seconds:
-            call(buffer, region + blocks % _BLOCKS_A_THREAD * _BLOCK)
+        while blocks < count or time.perf_counter() - start < seconds:
+            call(buffer, region + blocks % count * block)
             blocks += 1
-        return blocks * _BLOCK / (time.perf_counter() - start)
+        return blocks * block / (time.perf_counter() - start)
 
     try:
         with ThreadPoolExecutor(_THREADS) as pool:
@@ -62,26 +63,29 @@ def measure(drive: Drive) -> Speed:
     return Speed(read=sum(rates[::2]), write=sum(rates[1::2]))
 
 
-def calibrate(drive: Drive, on_measuring: Callable[[Path], object] = str, *, refresh: bool = False) -> Speed:
-    """The drive's speed, from this user's cache while that is fresh."""
-    path = _cache_file(drive)
+def calibrate(
+    drive: Drive, block: int, on_measuring: Callable[[Path], object] = str, *, refresh: bool = False
+) -> Speed:
+    """The drive's speed with transfers of `block` bytes, from this user's cache while that is fresh."""
+    path = _cache_file(drive, block)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_suffix(".lock")).acquire()  # ranks would halve each other's result
     except OSError:  # no writable home, as in many containers
         on_measuring(drive.directory)
-        return measure(drive)
+        return measure(drive, block)
     with lock:
         with suppress(OSError, ValidationError):
             if not refresh and time.time() - path.stat().st_mtime < _CACHE_SECONDS:
                 return _SPEED.validate_json(path.read_bytes())
         on_measuring(drive.directory)
-        speed = measure(drive)
+        speed = measure(drive, block)
         with suppress(OSError):
             path.write_bytes(_SPEED.dump_json(speed))
         return speed
 
 
-def _cache_file(drive: Drive) -> Path:
+def _cache_file(drive: Drive, block: int) -> Path:
     # Clusters share a home directory between hosts.
-    return platformdirs.user_cache_path("teraio") / f"{socket.gethostname()}-{os.fstat(drive.fd).st_dev}.json"
+    name = f"{socket.gethostname()}-{os.fstat(drive.fd).st_dev}-{block}.json"
+    return platformdirs.user_cache_path("teraio") / name

@@ -120,7 +120,7 @@ class Store:
 
     @cached_property
     def speeds(self) -> list[Speed]:
-        return [calibrate(file.drive, self._on_calibration) for file in self.files]
+        return [calibrate(file.drive, self.device.chunk_size, self._on_calibration) for file in self.files]
 
     def share_of_speed(self) -> Speed:
         """What this rank can count on, from all its drives together."""

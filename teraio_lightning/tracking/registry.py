@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Container, Iterable
 from math import inf
@@ -24,6 +25,8 @@ class StorageRegistry:
         # Storages die on any thread and in the middle of anything, so deaths queue up here.
         self.dead: deque[StorageRecord] = deque()
         self._on_death = self.dead.append
+        # Results that have no record yet. While memory is plentiful, most die before they need one.
+        self.pending: list[weakref.ref[Storage]] = []
         self.clock = 0  # what was used at the present time belongs to the running operator, and must stay
         self.resident = 0  # bytes
         self.live = 0
@@ -41,6 +44,15 @@ class StorageRegistry:
         self.resident += size
         self.live += size
         return record
+
+    def track_pending(self) -> None:
+        for reference in self.pending:
+            storage = reference()
+            if storage is None or storage.device != self.device or self.find(storage):
+                continue
+            if storage.resizable() and address_of(storage):
+                self.track(storage)
+        self.pending.clear()  # last, since other threads take an empty list to mean that all are tracked
 
     def find(self, storage: Storage) -> StorageRecord | None:
         """Safe on any thread, and while deaths are still queued."""

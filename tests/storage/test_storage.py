@@ -135,7 +135,9 @@ def test_calibration_is_cached_and_survives_a_damaged_cache(monkeypatch, tmp_pat
     measured = []
     with closing(Store(CpuDevice(), [Path("ssd")])) as store:
         drive = store.files[0].drive
-        assert calibration.calibrate(drive, measured.append) == calibration.calibrate(drive, measured.append)
+        assert calibration.calibrate(drive, MIB, measured.append) == calibration.calibrate(
+            drive, MIB, measured.append
+        )
         assert len(measured) == 1 and drive.extents.end == 0
         next(tmp_path.glob("cache/teraio/*.json")).write_bytes(os.urandom(20))
-        assert min(calibration.calibrate(drive, measured.append)) > 0 and len(measured) == 2
+        assert min(calibration.calibrate(drive, MIB, measured.append)) > 0 and len(measured) == 2
