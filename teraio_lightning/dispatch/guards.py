@@ -46,11 +46,11 @@ class Guards:
             step = self._runner.step
             until = step.operators + _POINTER_LIFETIME
             with self._lock.mutex:
-                # A pinned storage is resident and has no copy, and a plan knows of it already.
-                if record.pins or not (
-                    step.recorders or self._memory.residency.offloading or step.prefetcher
-                ):
+                unplanned = not (step.recorders or step.prefetcher or self._memory.residency.offloading)
+                # A pinned storage is resident, and a plan knows of it already.
+                if (record.pins or unplanned) and record not in self._recomputer.sources:
                     record.version += 1 if record.offloadable else inf
+                    self._memory.residency.mark_dirty(record)
                     self._memory.pins.add([record], lambda: step.operators > until)
                 else:
                     self._pin([tensor], lambda: step.operators > until)

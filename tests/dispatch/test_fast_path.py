@@ -2,23 +2,29 @@
 
 import pytest
 import torch
-from support import MIB, Model, batches, compare
+from support import ACCELERATOR, MIB, Model, batches, compare, evict_everything, exported, open_offloader
 from torch.overrides import TorchFunctionMode
 
 from teraio_lightning.dispatch.mode import DECLINED, OffloadMode
 from teraio_lightning.execution import launcher
+from teraio_lightning.torch_private import storage_of
+from teraio_lightning.tracking.record import EVICTED, RESIDENT
 
 
 @pytest.fixture
 def taken(monkeypatch):
-    outcomes, run = [], OffloadMode._fast_path
+    outcomes = []
 
-    def noting(*args):
-        result = run(*args)
-        outcomes.append(result is not DECLINED)
-        return result
+    def noting(run):
+        def wrapper(*args):
+            result = run(*args)
+            outcomes.append(result is not DECLINED)
+            return result
 
-    monkeypatch.setattr(OffloadMode, "_fast_path", noting)
+        return wrapper
+
+    for name in ("_run_as_planned", "_run_untracked"):
+        monkeypatch.setattr(OffloadMode, name, noting(getattr(OffloadMode, name)))
     return outcomes
 
 
@@ -50,6 +56,33 @@ def test_the_budget_holds_when_a_model_that_fitted_outgrows_it():
     data = batches(rows=2, length=[48] * 4 + [240, 48, 240])
     watch = compare(lambda side: side.fit(Model(), data), memory_budget=16 * MIB)
     assert not watch.steps[3].written and watch.steps[4].written
+
+
+@pytest.mark.any_device
+def test_a_step_that_outgrows_the_budget_halfway_evicts_what_was_not_tracked_yet():
+    class Growing(Model):
+        def training_step(self, tokens, batch_idx):
+            loss, x = super().training_step(tokens, batch_idx), self.net.embed.weight.repeat(4, 1)
+            for _ in range(200 * (batch_idx == 4)):
+                x = x.tanh()
+            return loss + x.mean()
+
+    watch = compare(lambda side: side.fit(Growing(), batches(6)), memory_budget=40 * MIB)
+    assert not watch.steps[3].written and watch.steps[4].written > 30 * MIB
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("reach", [exported, lambda tensor: tensor.data_ptr()], ids=["export", "pointer"])
+def test_a_result_that_is_not_tracked_yet_is_pinned_all_the_same(reach):
+    with open_offloader(memory_budget=64 * MIB, min_tensor_size=64) as offloader:
+        source = torch.ones(1000, device=ACCELERATOR)
+        offloader.memory.renew_slack()
+        result, other = source * 2, source * 3
+        assert len(offloader.memory.registry.pending) == 2
+        _view = reach(result)
+        evict_everything(offloader)
+        states = [offloader.memory.registry.find(storage_of(tensor)).state for tensor in (result, other)]
+        assert states == [RESIDENT, EVICTED]
 
 
 def doubling(func, args, kwargs):

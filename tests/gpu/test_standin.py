@@ -129,3 +129,12 @@ def test_a_mistake_is_caught(check):
         assert count_failures(check, careful=True) == 0
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_timed_drive_has_latency_bandwidth_and_a_write_cache():
+    from standin_drive import Drive
+
+    drive = Drive(read=10, write=8, latency=1, cache=30, sustained=2)
+    assert [drive.end_of_read(20, 0) for _ in range(2)] == [3, 5]
+    assert [drive.end_of_write(16, 0) for _ in range(5)] == [3, 5, 10, 18, 26]
+    assert drive.end_of_write(16, 100) == 103

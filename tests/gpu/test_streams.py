@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import MIB, STANDIN, Model, batches, compare
 
+from teraio_lightning.devices.cuda import CudaDevice
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.storage.store import Store
 
@@ -19,7 +20,9 @@ def reseed(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_training(seed):
     reseed(seed)
-    watch = compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=seed % 2 * MIB)
+    watch = compare(
+        lambda side: side.fit(Model(depth=2), batches(4)), host_memory=(0, MIB, 64 * MIB, MIB)[seed]
+    )
     assert watch.steps[-1].unplanned_fetches == 0
 
 
@@ -43,7 +46,7 @@ def test_a_users_side_stream(seed):
         return side.fit(Model(depth=2), batches(4), callbacks=[average]), average.totals
 
     reseed(seed)
-    compare(scenario)
+    compare(scenario, host_memory=seed * seed * MIB)
 
 
 def skip_fence(method):
@@ -74,6 +77,51 @@ def finish_at_once(method):
         monkeypatch.setattr(Residency, method, careless)
 
     return mutate
+
+
+@pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
+@pytest.mark.parametrize("wait", ["wait_stream", "wait_event"])
+@pytest.mark.parametrize("link", ["_uploads", "_downloads"])
+def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, wait, link):
+    """A copy's stream waits for compute with the one, and compute for the copy with the other."""
+    queue_copies, real, skipped = CudaDevice.queue_copies, getattr(torch.cuda.Stream, wait), []
+
+    def noting(device, *arguments, to_host):
+        skipped.append(getattr(device, link))
+        first, last = queue_copies(device, *arguments, to_host=to_host)
+        skipped.extend([last] if to_host == (link == "_downloads") else [])
+        return first, last
+
+    def careless(stream, other):
+        if not any(item is (stream if wait == "wait_stream" else other) for item in skipped):
+            real(stream, other)
+
+    monkeypatch.setattr(CudaDevice, "queue_copies", noting)
+    monkeypatch.setattr(torch.cuda.Stream, wait, careless)
+    with pytest.raises(AssertionError, match="results differ"):
+        compare(lambda side: side.fit(Model(depth=2), batches(2)), host_memory=64 * MIB)
+
+
+def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
+    waits = []
+    for owner in (torch.cuda.Event, torch.cuda.Stream):
+        real = owner.synchronize
+        monkeypatch.setattr(owner, "synchronize", lambda self, real=real: (waits.append(self), real(self))[1])
+
+    class Counting(Model):
+        def on_train_batch_start(self, *_):
+            waits.clear()
+
+        def on_before_optimizer_step(self, _):
+            self.waits = len(waits)
+
+    def scenario(side):
+        state = side.fit(model := Counting(depth=2), batches(4))
+        assert model.waits == 0
+        return state
+
+    watch = compare(scenario, host_memory=64 * MIB, ssd_bandwidth=MIB)
+    assert watch.offloader.stats.traffic.host_read > 10 * MIB
 
 
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")

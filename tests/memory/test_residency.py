@@ -76,13 +76,29 @@ def test_a_write_outdates_the_copy(offloader, write):
     assert tensor.cpu().unique().tolist() == [4.0]
 
 
-def test_what_is_unchanged_is_written_to_the_drive_once():
-    with open_offloader(memory_budget=8 * MIB, min_tensor_size=KIB, host_memory=0) as offloader:
-        tensor, _ = tracked(offloader, 1.0)
-        for _ in range(3):
-            evict_everything(offloader)
-            assert tensor.sum() == tensor.numel()
-        assert offloader.stats.traffic[:2] == (3 * tensor.nbytes, tensor.nbytes)
+def test_what_is_unchanged_is_written_once(offloader):
+    tensor, _ = tracked(offloader, 1.0)
+    for _ in range(3):
+        evict_everything(offloader)
+        assert tensor.sum() == tensor.numel()
+    traffic = offloader.stats.traffic
+    assert (
+        traffic.ssd_read + traffic.host_read
+        == 3 * (traffic.ssd_written + traffic.host_written)
+        == 3 * tensor.nbytes
+    )
+
+
+def test_the_host_copy_of_a_resident_tensor_gives_way():
+    with open_offloader(memory_budget=8 * MIB, min_tensor_size=KIB, host_memory=256 * KIB) as offloader:
+        first, _ = tracked(offloader, 1.0)
+        evict_everything(offloader)
+        second = first + 1
+        with offloader.memory.lock.between_operators():
+            offloader.memory.residency.evict(offloader.memory.registry.find(storage_of(second)), to_host=True)
+        evict_everything(offloader)
+        assert offloader.stats.traffic.host_written == 2 * first.nbytes
+        assert (first.cpu().unique().tolist(), second.cpu().unique().tolist()) == ([1.0], [2.0])
 
 
 def test_a_cancelled_eviction_leaves_no_half_written_copy():

@@ -157,6 +157,22 @@ def test_each_mechanism_is_used_where_it_gains():
     assert not plain.recipes and recomputing.recipes and early.early_slices
 
 
+def test_what_is_unchanged_is_not_written_to_the_host_tier_again():
+    trace = network(1, 4, frozen=True)
+    demand = Lifetimes(trace).plain.peak_demand
+    plan = make_plan(trace, Machine(demand // 4, 1, 1, 10 * demand, demand / trace.seconds), recompute=False)
+    assert plan.prediction.host_read["weights"] > 0 == plan.prediction.host_written["weights"]
+
+
+def test_the_ssd_adds_nothing_to_the_link_that_it_shares():
+    trace = network(2, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    link = demand / trace.seconds
+    slow, fast = (Machine(demand // 4, rate, rate, 10 * demand, link) for rate in (1, link))
+    assert least_seconds(trace, fast) == pytest.approx(least_seconds(trace, slow), rel=1e-3)
+    assert least_seconds(trace, slow) > 1.1 * trace.seconds
+
+
 def test_with_clipping_the_update_stays_where_it_is():
     assert movable_slices(network(0, 1)) and not movable_slices(network(0, 1, clipped=True))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 
 class Drive:
-    """Owns a timetable for each direction, and the fill of a write cache that drains at the sustained rate."""
+    """Owns a timetable for each direction, and the fill of a write cache that drains all the time."""
 
     def __init__(self, read: float, write: float, latency: float, cache: float, sustained: float) -> None:
         self._read, self._write, self._latency = read, write, latency

@@ -1,0 +1,59 @@
+"""A run that is slower than its plan says why, and plans again with what it has learned."""
+
+import logging
+from dataclasses import replace
+
+from support import MIB, Model, batches, compare
+
+from teraio_lightning.execution.meter import Meter
+from teraio_lightning.offloader import Offloader
+from teraio_lightning.planning.measurement import Span
+
+
+def run_with(monkeypatch, caplog, change):
+    """`change` turns a step that went as predicted into what is measured, given the first plan."""
+    stop, plans = Meter.stop, []
+
+    def measured(meter):
+        step, plan = stop(meter), Offloader.current.stats.plan
+        if plan is None:
+            return step
+        plans.append(plan)
+        step = replace(step, seconds=plan.prediction.seconds, stall_seconds=plan.prediction.stall_seconds)
+        step = replace(step, spans=(), unplanned_fetches=0)
+        return change(step, plan) if plan is plans[0] else step
+
+    monkeypatch.setattr(Meter, "stop", measured)
+    monkeypatch.setattr("teraio_lightning.execution.phase._PATIENCE", 99)
+    with caplog.at_level(logging.INFO):
+        watch = compare(lambda side: side.fit(Model(depth=2), batches(8)), memory_budget=2 * MIB)
+    return plans[0], watch.offloader.stats.plan, caplog.text
+
+
+def test_a_slow_drive(monkeypatch, caplog):
+    def slow(step, _):
+        spans = (Span("SSD write", 0, 4, 4 * MIB),)
+        return replace(step, seconds=step.seconds + 4, stall_seconds=step.stall_seconds + 4, spans=spans)
+
+    first, last, log = run_with(monkeypatch, caplog, slow)
+    assert "SSD writes run at 1.0 MiB/s, not" in log and log.count("s a step, predicted") == 1
+    assert (last.machine.ssd_write, last.machine.ssd_read) == (MIB, first.machine.ssd_read)
+
+
+def test_slow_kernels(monkeypatch, caplog):
+    first, last, log = run_with(monkeypatch, caplog, lambda step, _: replace(step, seconds=step.seconds + 4))
+    assert (
+        "kernels and Python take 4." in log and last.prediction.ideal_seconds > 2 > first.prediction.seconds
+    )
+
+
+def test_a_small_loss_is_reported_and_not_worth_planning_again(monkeypatch, caplog):
+    first, last, log = run_with(
+        monkeypatch, caplog, lambda step, _: replace(step, seconds=step.seconds * 1.5)
+    )
+    assert "s a step, predicted" in log and last is first
+
+
+def test_a_run_that_keeps_to_its_plan_says_nothing(monkeypatch, caplog):
+    first, last, log = run_with(monkeypatch, caplog, lambda step, _: step)
+    assert "plan frozen" in log and "s a step, predicted" not in log and last is first
