@@ -23,6 +23,7 @@ from teraio_lightning import TeraIOStrategy
 
 METHODS = ("stock", "teraio", "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
+    "tiny": (256, 512, 24, 4, 4, 32000),
     "1b": (2048, 5632, 22, 32, 32, 32000),
     "3b": (3072, 8192, 26, 24, 24, 32000),
     "8b": (4096, 14336, 32, 32, 8, 128256),
@@ -87,7 +88,7 @@ class Sharded(Module):
     def configure_gradient_clipping(
         self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any
     ) -> None:
-        """With one rank the shards are whole, and NCCL could not reduce a norm that is on the host."""
+        """With one rank the shards are whole, so there is nothing to reduce."""
         if gradient_clip_val:
             gradients = [parameter.grad.to_local() for parameter in self.parameters()]
             scale = gradient_clip_val / (torch.nn.utils.get_total_norm(gradients) + 1e-6)
@@ -152,7 +153,7 @@ class Probe(L.Callback):
 
 
 def train(job: Job, output: Path) -> None:
-    os.environ |= {"USE_HUB_KERNELS": "0", "MASTER_ADDR": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo"}
+    os.environ |= {"USE_HUB_KERNELS": "0", "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     warnings.filterwarnings("ignore", module="lightning")
     logging.getLogger("lightning.pytorch.accelerators").setLevel(logging.ERROR)
     if job.deterministic:
@@ -161,7 +162,7 @@ def train(job: Job, output: Path) -> None:
     L.seed_everything(0, verbose=False)
     sharded, strategy = job.method.startswith("fsdp"), "auto"
     if sharded:
-        strategy = HostResident(data_parallel_size=1, tensor_parallel_size=1)
+        strategy = HostResident(data_parallel_size=1, tensor_parallel_size=1, process_group_backend="gloo")
     elif job.method == "teraio":
         strategy = TeraIOStrategy(memory_budget=job.budget, **job.options)
     settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 1, "barebones": True} | job.trainer

@@ -14,7 +14,7 @@ from typing import Any
 import lightning as L
 import torch
 from experiments import chosen
-from training import SHAPES
+from training import SHAPE
 from turns import in_turns
 
 from teraio_lightning import TeraIOStrategy
@@ -94,8 +94,8 @@ def operators() -> None:
 
 
 def fits() -> None:
-    common = {"device": "cpu", "precision": "32-true", "directory": "/var/tmp", "default_malloc": True}
-    small = SHAPES["cpu"] | {"steps": 27}
+    common = {"directory": "/var/tmp"}
+    small = SHAPE | {"steps": 27}
     large = small | {"hidden": 1024, "layers": 6, "vocabulary": 8192, "rows": 4, "accumulate": 1, "steps": 15}
     for title, shape in (("27 M", small), ("92 M", large)):
         stock, ours = in_turns([common | shape, common | shape | {"method": "teraio", "budget": 6 << 30}])

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import random
 import re
 import signal
 import sys
 import tempfile
 import threading
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -20,9 +18,7 @@ from typing import Any
 import lightning as L
 import psutil
 import torch
-from lightning.pytorch.strategies import ModelParallelStrategy
 from pace import simulated_seconds
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from teraio_lightning import TeraIOStrategy
@@ -34,8 +30,6 @@ OWN_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
 
 @dataclass
 class Job:
-    device: str
-    precision: str
     hidden: int
     layers: int
     vocabulary: int
@@ -44,9 +38,8 @@ class Job:
     accumulate: int
     steps: int
     directory: str
-    method: str = "stock"  # or teraio, deepspeed, save_on_cpu, fsdp_offload
+    method: str = "stock"  # or teraio or deepspeed
     checkpointing: bool = False
-    vary_lengths: bool = False
     budget: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -66,16 +59,12 @@ class Job:
         return net
 
     def batches(self) -> list[torch.Tensor]:
-        choose, generator = random.Random(0), torch.Generator().manual_seed(1)
-        shortest = self.length // 2 if self.vary_lengths else self.length
-        lengths = [choose.randint(shortest, self.length) for _ in range(self.steps * self.accumulate)]
-        return [
-            torch.randint(self.vocabulary, (self.rows, length), generator=generator) for length in lengths
-        ]
+        shape = self.steps * self.accumulate, self.rows, self.length
+        return list(torch.randint(self.vocabulary, shape, generator=torch.Generator().manual_seed(1)))
 
 
 class Probe(L.Callback):
-    """Memory and bytes written come from the kernel or the CUDA allocator, not from teraio's counters."""
+    """Memory and bytes written come from the kernel, not from teraio's counters."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.process = job, psutil.Process()
@@ -89,8 +78,6 @@ class Probe(L.Callback):
         threading.Thread(target=self.watch, daemon=True).start()
 
     def held(self) -> int:
-        if self.job.device == "cuda":
-            return torch.cuda.max_memory_reserved()
         # Kept short, because every operator of a teraio row waits while this holds the GIL.
         return sum(map(int, OWN_MEMORY.findall(os.pread(self.status, 4096, 0)))) * 1024
 
@@ -103,8 +90,6 @@ class Probe(L.Callback):
         self.losses.append(float(loss))
         self.tokens += tokens.numel()
         if len(self.losses) % self.job.accumulate == 0:
-            if self.job.device == "cuda":
-                torch.cuda.current_stream().synchronize()
             self.steps.append([now - before for now, before in zip(self.totals(), self.start, strict=True)])
             self.await_turn()
 
@@ -144,14 +129,11 @@ class Probe(L.Callback):
         """`seconds` are the steady steps' own. The meter's include the wait for a turn."""
         stats, steps = self.offloader.stats, self.measured[WARM_UP_STEPS:]
         figures = {"unplanned": max(step.unplanned_fetches for step in steps)}
-        if self.job.vary_lengths:  # the trace is of other work
-            return figures
         expected = stats.plan.prediction
         figures["predicted"] = expected.seconds
-        if self.job.device == "cpu":  # a GPU computes during part of the host's stalls
-            busy = median(whole - step.stall_seconds for whole, step in zip(seconds, steps, strict=True))
-            pace = busy / (expected.seconds - expected.stall_seconds)
-            figures["repaced"] = simulated_seconds(stats.trace, stats.plan, pace)
+        busy = median(whole - step.stall_seconds for whole, step in zip(seconds, steps, strict=True))
+        pace = busy / (expected.seconds - expected.stall_seconds)
+        figures["repaced"] = simulated_seconds(stats.trace, stats.plan, pace)
         return figures
 
 
@@ -161,52 +143,30 @@ class Module(L.LightningModule):
         self.job, self.net = job, job.network()
 
     def training_step(self, tokens: torch.Tensor, batch_idx: int) -> torch.Tensor:
-        on_host = torch.autograd.graph.save_on_cpu(pin_memory=self.job.device == "cuda")
-        with on_host if self.job.method == "save_on_cpu" else nullcontext():
-            return self.net(input_ids=tokens, labels=tokens).loss
+        return self.net(input_ids=tokens, labels=tokens).loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
-
-
-class Sharded(Module):
-    def configure_model(self) -> None:
-        policy = CPUOffloadPolicy(pin_memory=self.job.device == "cuda")
-        for module in [*self.net.model.layers, self.net]:
-            fully_shard(module, mesh=self.device_mesh["data_parallel"], offload_policy=policy)
-
-
-class HostResident(ModelParallelStrategy):
-    def model_to_device(self) -> None:
-        """FSDP's CPU offload wants the shards left on the host."""
-        for module in self.model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self.root_device))
 
 
 def with_lightning(job: Job, probe: Probe) -> None:
     strategy: Any = "auto"
     if job.method == "teraio":
         strategy = TeraIOStrategy(memory_budget=job.budget, offload_dirs=job.directory, **job.options)
-    elif job.method == "fsdp_offload":
-        strategy = HostResident(data_parallel_size=1, tensor_parallel_size=1)
-    if job.budget and job.device == "cuda" and job.method != "teraio":
-        torch.cuda.set_per_process_memory_fraction(job.budget / torch.cuda.mem_get_info()[1])
     trainer = L.Trainer(
         strategy=strategy,
-        accelerator=job.device,
+        accelerator="cpu",
         devices=1,
-        precision=job.precision,
         accumulate_grad_batches=job.accumulate,
         max_epochs=1,
         callbacks=[probe],
         barebones=True,
     )
-    trainer.fit((Sharded if job.method == "fsdp_offload" else Module)(job), iter(job.batches()))
+    trainer.fit(Module(job), iter(job.batches()))
 
 
 def with_deepspeed(job: Job, probe: Probe) -> None:
-    os.environ |= {"DS_ACCELERATOR": job.device, "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
     import deepspeed
 
     net = job.network()
@@ -243,13 +203,9 @@ def with_deepspeed(job: Job, probe: Probe) -> None:
 
 def main(specification: str, output: str) -> None:
     job = Job(**json.loads(specification))
-    if job.device == "cpu":
-        torch.set_num_threads(1)  # one core computes, and the other is free for I/O
+    torch.set_num_threads(1)  # one core computes, and the other is free for I/O
     probe = Probe(job)
-    try:
-        (with_deepspeed if job.method == "deepspeed" else with_lightning)(job, probe)
-    except torch.OutOfMemoryError:
-        probe.result = {"problem": "out of memory"}
+    (with_deepspeed if job.method == "deepspeed" else with_lightning)(job, probe)
     Path(output).write_text(json.dumps(probe.result))
 
 

@@ -18,10 +18,8 @@ Result = dict[str, Any]
 class Row:
     """A process of row.py. It stops itself after each step, I/O threads and all."""
 
-    def __init__(self, folder: Path, default_malloc: bool = False, **job: Any) -> None:
+    def __init__(self, folder: Path, **job: Any) -> None:
         environment = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} | os.environ
-        if job["device"] == "cpu" and not default_malloc:
-            environment["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that peaks are true for every row
         folder.mkdir()
         self.output, self.log = folder / "result.json", folder / "log"
         command = [sys.executable, Path(__file__).with_name("row.py"), json.dumps(job), self.output]

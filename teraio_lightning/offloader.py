@@ -256,14 +256,14 @@ class Offloader:
     def _learn_from(self, step: Measurement) -> bool:
         """Returns whether that gave a new plan."""
         training = self._controller.training
-        if not (training.trace and training.plan and (training.plan.moves or training.plan.recipes)):
+        if not (training.plan and (training.plan.moves or training.plan.recipes)):
             return False
         if finding := self._feedback.note(training.plan, step):
             self._log(finding.text)
-        if lesson := self._feedback.take_lesson():
-            self._planner.rates |= lesson.rates
-            training.plan_again(lesson.corrected(training.trace))
-        return lesson is not None
+        if rates := self._feedback.take_rates():
+            self._planner.rates |= rates
+            training.plan_again()
+        return bool(rates)
 
     def _follow_stored_plan(self, batch: Any, settings: object) -> None:
         cache = self._cache

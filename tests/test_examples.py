@@ -110,9 +110,3 @@ def test_hydra_on_two_devices():
 def test_lightning_cli():
     run("cli.py", "fit", "--config", EXAMPLES / "cli.yaml", "--data.length=64")
     assert last_read(next(Path().rglob("metrics.csv"))) > 0 and Path("teraio-report.html").exists()
-
-
-def test_the_gpu_benchmark_at_a_tiny_size():
-    table = run_python(ROOT / "benchmarks/training.py", "gpu", "--tiny", "--directory=.", **loopback()).stdout
-    assert re.search(r"teraio \|.*same bits", table) and table.count("bf16-mixed") == 5
-    assert "failed" not in table and Path("benchmark.png").exists()

@@ -167,6 +167,24 @@ def test_the_raw_cuda_stream_getter_exists():
     assert "_cuda_getCurrentRawStream" in inspect.getsource(torch._dynamo.device_interface)
 
 
+def test_a_cuda_stream_can_be_kept_busy():
+    assert list(inspect.signature(torch.cuda._sleep).parameters) == ["cycles"]
+
+
+def test_unobserved_gives_nested_modes_back_in_their_order():
+    class Passing(private.OperatorMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **kwargs or {})
+
+    seen = []
+    with Passing() as outer, Passing() as inner:
+        with private.unobserved():
+            torch.ones(1)
+        torch.ones(1)
+    assert seen == [inner, outer]
+
+
 def test_lightning():
     for kind, names in {
         DDPStrategy(): ("_configure_launcher", "_setup_model", "_ddp_kwargs", "_checkpoint_io"),

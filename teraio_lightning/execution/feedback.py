@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
 from typing import NamedTuple
 
 from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
-from teraio_lightning.planning.trace import Trace
 from teraio_lightning.units import format_size
 
 _STEPS = 3  # running, all of which must be slow
 _TOLERANCE = 1.1
-_PATIENCE = 10.0  # seconds lost before planning again, which takes about as long; doubles each time
+_PATIENCE = 10.0  # seconds lost to stalls before planning again, which takes about as long; doubles each time
 _RATES = {
     "SSD read": "ssd_read",
     "SSD write": "ssd_write",
@@ -27,10 +25,6 @@ class Finding(NamedTuple):
 
     text: str
     rates: dict[str, float]  # what the slow links reach, by their fields in `Machine`
-    slowdown: float  # of everything but stalls
-
-    def corrected(self, trace: Trace) -> Trace:
-        return replace(trace, ops=tuple(op._replace(seconds=op.seconds * self.slowdown) for op in trace.ops))
 
 
 class Feedback:
@@ -51,36 +45,35 @@ class Feedback:
             self._slow.clear()
         else:
             self._slow.append(step)
-            self._lost += step.seconds - plan.prediction.seconds
+            self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
         if len(self._slow) < _STEPS:
             return None
         new = self.finding is None
         self.finding = _explain(plan, sorted(self._slow, key=lambda step: step.seconds)[_STEPS // 2])
         return self.finding if new else None
 
-    def take_lesson(self) -> Finding | None:
-        """The finding, once planning again with it is worth its time."""
-        finding = self.finding
-        if len(self._slow) < _STEPS or self._lost < self._patience or finding is None:
-            return None
+    def take_rates(self) -> dict[str, float]:
+        """What slow links reach, once planning again with that is worth its time."""
+        if len(self._slow) < _STEPS or self._lost < self._patience or self.finding is None:
+            return {}
         self._lost, self._patience = 0.0, 2 * self._patience
-        return finding if finding.rates or finding.slowdown > 1 else None
+        return self.finding.rates
 
 
 def _explain(plan: Plan, step: Measurement) -> Finding:
     expected, causes, rates = plan.prediction, [], dict[str, float]()
-    for link, field in _RATES.items():
+    stalls_more = step.stall_seconds - expected.stall_seconds > (step.seconds - expected.seconds) / 2
+    for link, field in _RATES.items() if stalls_more else ():
         rate, planned = step.rate(link), getattr(plan.machine, field)
-        if rate and rate * _TOLERANCE < planned and step.stall_seconds > expected.stall_seconds:
+        if rate and rate * _TOLERANCE < planned:
             rates[field] = min(rate, rates.get(field, rate))
             causes.append(f"{link}s run at {format_size(rate)}/s, not {format_size(planned)}/s")
     busy, planned_busy = step.seconds - step.stall_seconds, expected.seconds - expected.stall_seconds
-    slowdown = busy / planned_busy if busy > planned_busy * _TOLERANCE else 1.0
-    if slowdown > 1:
+    if busy > planned_busy * _TOLERANCE:
         causes.append(f"kernels and Python take {busy:.2f} s, not {planned_busy:.2f} s")
     if step.unplanned_fetches:
         causes.append(f"{step.unplanned_fetches} tensors were fetched outside the plan")
     if not causes:
         causes.append(f"stalls take {step.stall_seconds:.2f} s, not {expected.stall_seconds:.2f} s")
     text = f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s: {'; '.join(causes)}"
-    return Finding(text, rates, slowdown)
+    return Finding(text, rates)

@@ -91,9 +91,9 @@ class Phase:
         needed = plan.prediction.demand > self._memory.plentiful_below()
         self.prefetcher = Prefetcher(trace, plan, records, self._memory, self._recomputer) if needed else None
 
-    def plan_again(self, trace: Trace) -> None:
-        """`trace` differs from the present one only in its times."""
-        assert self.prefetcher is not None
+    def plan_again(self) -> None:
+        trace = self.trace
+        assert trace is not None and self.prefetcher is not None
         records = [self.prefetcher.matcher.record_in(slot) for slot in range(len(trace.tensors))]
         self.follow(trace, self._make_plan(trace), records)
 

@@ -64,12 +64,13 @@ def least_memory(workload: Workload) -> int:
 
 
 def make_fit(workload: Workload, machine: Machine, fates: Ints) -> Ints:
-    """Sends to the SSD what overflows the host tier, and the longest periods wherever memory is short."""
+    """Evicts the longest periods wherever memory is short, and sends to the SSD what the host cannot hold."""
     fates = fates.copy()
+    room = machine.memory - workload.demand + away(workload, fates != STAY)
+    faster = machine.host_memory and machine.host_link > machine.ssd_write
+    fates[_relieve(workload, room, fates == STAY)] = HOST if faster else SSD
     host_room = machine.host_memory - away(workload, fates == HOST)
     fates[_relieve(workload, host_room, fates == HOST)] = SSD
-    room = machine.memory - workload.demand + away(workload, fates != STAY)
-    fates[_relieve(workload, room, fates == STAY)] = SSD
     return fates
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from support import MIB, Model, batches, compare
 
@@ -11,7 +12,7 @@ from teraio_lightning.planning.measurement import Span
 
 
 def run_with(monkeypatch, caplog, change):
-    """`change` turns a step that went as predicted into what is measured, given the first plan."""
+    """`change` turns a step that went as predicted into what is measured under the first plan."""
     stop, plans = Meter.stop, []
 
     def measured(meter):
@@ -21,7 +22,7 @@ def run_with(monkeypatch, caplog, change):
         plans.append(plan)
         step = replace(step, seconds=plan.prediction.seconds, stall_seconds=plan.prediction.stall_seconds)
         step = replace(step, spans=(), unplanned_fetches=0)
-        return change(step, plan) if plan is plans[0] else step
+        return change(step) if plan is plans[0] else step
 
     monkeypatch.setattr(Meter, "stop", measured)
     monkeypatch.setattr("teraio_lightning.execution.phase._PATIENCE", 99)
@@ -30,30 +31,29 @@ def run_with(monkeypatch, caplog, change):
     return plans[0], watch.offloader.stats.plan, caplog.text
 
 
-def test_a_slow_drive(monkeypatch, caplog):
-    def slow(step, _):
-        spans = (Span("SSD write", 0, 4, 4 * MIB),)
-        return replace(step, seconds=step.seconds + 4, stall_seconds=step.stall_seconds + 4, spans=spans)
+def with_slow_writes(seconds, step):
+    spans = (Span("SSD write", 0, seconds, seconds * MIB),)
+    return replace(
+        step, seconds=step.seconds + seconds, stall_seconds=step.stall_seconds + seconds, spans=spans
+    )
 
-    first, last, log = run_with(monkeypatch, caplog, slow)
+
+def test_a_slow_drive(monkeypatch, caplog):
+    first, last, log = run_with(monkeypatch, caplog, partial(with_slow_writes, 4))
     assert "SSD writes run at 1.0 MiB/s, not" in log and log.count("s a step, predicted") == 1
     assert (last.machine.ssd_write, last.machine.ssd_read) == (MIB, first.machine.ssd_read)
 
 
-def test_slow_kernels(monkeypatch, caplog):
-    first, last, log = run_with(monkeypatch, caplog, lambda step, _: replace(step, seconds=step.seconds + 4))
-    assert (
-        "kernels and Python take 4." in log and last.prediction.ideal_seconds > 2 > first.prediction.seconds
-    )
+def test_time_outside_stalls_is_reported_and_changes_no_plan(monkeypatch, caplog):
+    first, last, log = run_with(monkeypatch, caplog, lambda step: replace(step, seconds=step.seconds + 4))
+    assert "kernels and Python take 4." in log and last is first
 
 
-def test_a_small_loss_is_reported_and_not_worth_planning_again(monkeypatch, caplog):
-    first, last, log = run_with(
-        monkeypatch, caplog, lambda step, _: replace(step, seconds=step.seconds * 1.5)
-    )
-    assert "s a step, predicted" in log and last is first
+def test_a_small_loss_is_not_worth_planning_again(monkeypatch, caplog):
+    first, last, log = run_with(monkeypatch, caplog, partial(with_slow_writes, 1))
+    assert "SSD writes run at" in log and last is first
 
 
 def test_a_run_that_keeps_to_its_plan_says_nothing(monkeypatch, caplog):
-    first, last, log = run_with(monkeypatch, caplog, lambda step, _: step)
+    first, last, log = run_with(monkeypatch, caplog, lambda step: step)
     assert "plan frozen" in log and "s a step, predicted" not in log and last is first

@@ -3,11 +3,12 @@
 import lightning as L
 import pytest
 import torch
-from support import MIB, STANDIN, Model, batches, compare
+from support import MIB, STANDIN, Model, batches, compare, evict_everything, open_offloader
 
 from teraio_lightning.devices.cuda import CudaDevice
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.storage.store import Store
+from teraio_lightning.torch_private import storage_of
 
 pytestmark = pytest.mark.small_budget
 
@@ -99,7 +100,7 @@ def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, wait, link):
     monkeypatch.setattr(CudaDevice, "queue_copies", noting)
     monkeypatch.setattr(torch.cuda.Stream, wait, careless)
     with pytest.raises(AssertionError, match="results differ"):
-        compare(lambda side: side.fit(Model(depth=2), batches(2)), host_memory=64 * MIB)
+        compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB)
 
 
 def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
@@ -134,5 +135,21 @@ def test_removing_any_wait_is_noticed(monkeypatch, remove_wait):
     remove_wait(monkeypatch)
     with pytest.raises(AssertionError, match="results differ"):
         compare(
-            lambda side: side.fit(Model(depth=2), batches(2)), min_tensor_size=32 << 10, memory_budget=2 * MIB
+            lambda side: side.fit(Model(depth=2), batches(4)), min_tensor_size=32 << 10, memory_budget=2 * MIB
         )
+
+
+def test_a_cancelled_copy_is_waited_for():
+    """Its host copy is kept, and its memory may be reused, so it must be complete before either."""
+    with open_offloader(memory_budget=8 * MIB, min_tensor_size=64, host_memory=8 * MIB) as offloader:
+        memory, found = offloader.memory, []
+        for value in range(20):
+            tensor = torch.full((1000,), float(value), device="cuda")
+            record = memory.registry.find(storage_of(tensor))
+            with memory.lock.between_operators():
+                memory.residency.evict(record, to_host=True)
+                memory.residency.cancel(record)
+            evict_everything(offloader)
+            found.append(tensor.cpu().unique().tolist())
+        assert found == [[value] for value in range(20)]
+        assert offloader.stats.traffic.host_written == 20 * tensor.nbytes

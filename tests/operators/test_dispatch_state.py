@@ -55,6 +55,28 @@ def test_autocast_stays_off_where_its_own_kernel_turned_it_off():
     assert same_as_stock(work).dtype == torch.float32
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float32], ids=str)
+def test_kernels_that_run_without_it_handle_conjugate_and_negative_views(dtype):
+    def compute():
+        x = matrix(dtype)
+        views = [x.conj(), x.mH, x._neg_view(), x.conj()._neg_view().t()]
+        return [
+            (
+                a @ b,
+                torch.addmm(b, a, b),
+                a[None] @ b[None],
+                a.to(torch.complex128),
+                a.sum(0),
+                a.mean(),
+                a[0, 0].item(),
+            )
+            for a in views
+            for b in views
+        ]
+
+    same_as_stock(compute)
+
+
 def test_conjugate_negative_and_zero_tensors_inside_an_operator():
     same_as_stock(lambda: with_views(matrix(torch.complex64)))
 
