@@ -20,7 +20,7 @@ ESTIMATE_OPTIONS = {
     "accumulate_grad_batches": ("batches in one optimizer step", 1),
     "precision": ("32-true, bf16-mixed or bf16-true", "32-true"),
     "gradient_clip_val": ("clip gradients by norm", None),
-    "gpu": ("a100, h100 or h100-nvl", "h100"),
+    "gpu": ("a100, h100, h100-nvl or rtx4090", "h100"),
     "devices": ("GPUs that the model is sharded over", 1),
     "memory_budget": ("of each GPU: a size or a share", "90%"),
     "ssd_bandwidth": ("of each GPU, in each direction", "6GB/s"),

@@ -52,5 +52,12 @@ class CausalLM(LightningModule):
     def training_step(self, tokens: torch.Tensor, batch_idx: int) -> Any:
         return self.net(input_ids=tokens, labels=tokens, use_cache=False).loss
 
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """Lightning's own refuses a fused optimizer under autocast, although bf16 has nothing to unscale."""
+        if gradient_clip_val:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), fused=True)

@@ -87,7 +87,7 @@ def estimate(
         accumulate_grad_batches: As in the Trainer.
         precision: As in the Trainer.
         gradient_clip_val: As in the Trainer.
-        gpu: "a100", "h100" or "h100-nvl".
+        gpu: "a100", "h100", "h100-nvl" or "rtx4090".
         devices: GPUs that the model is sharded over with FSDP.
         memory_budget: For each GPU: a size, or a share of its memory.
         ssd_bandwidth: For each GPU, in each direction. The default is one PCIe 4 drive.

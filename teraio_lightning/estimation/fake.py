@@ -90,15 +90,18 @@ class FakeRunner(OperatorRunner):
         super().__init__(launcher.memory, launcher)
         self._fake = launcher.fake
 
-    def copy_of(self, module: _Module) -> _Module:
-        """The module with fake weights. The original may be on any device, `meta` included."""
+    def copy_of(self, module: _Module, floats: torch.dtype | None) -> _Module:
+        """The module with fake weights, of type `floats` if given. The original may be on any device."""
         fakes: dict[int, Any] = {}
-        with self._fake:
-            for tensor in (*module.parameters(), *module.buffers()):
-                parameter = isinstance(tensor, torch.nn.Parameter)
-                if parameter or tensor.device != _CPU or tensor.nbytes > _LARGEST_REAL_TENSOR:
-                    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
+        for tensor in (*module.parameters(), *module.buffers()):
+            dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+            parameter = isinstance(tensor, torch.nn.Parameter)
+            if parameter or tensor.device != _CPU or tensor.nbytes > _LARGEST_REAL_TENSOR:
+                with self._fake:
+                    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_CPU)
                     fakes[id(tensor)] = torch.nn.Parameter(fake, tensor.requires_grad) if parameter else fake
+            elif dtype != tensor.dtype:
+                fakes[id(tensor)] = tensor.to(dtype)
         return copy.deepcopy(module, fakes)
 
     def _operands(

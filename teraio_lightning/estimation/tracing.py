@@ -23,6 +23,7 @@ from teraio_lightning.integrations.blocks import repeated_blocks
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.optim.sliced_update import sliced_update
+from teraio_lightning.patching import replaced
 from teraio_lightning.planning.trace import TensorRecord, Trace
 from teraio_lightning.planning.variations import with_batches
 
@@ -43,7 +44,8 @@ def trace_module(
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
     runner = FakeRunner(gpu)
     runner.memory.budget.slice_size = int(budget * SLICE) * devices
-    module, traced = runner.copy_of(module), min(batches, _DISTINCT_BATCHES)
+    floats = torch.bfloat16 if settings.get("precision") == "bf16-true" else None
+    module, traced = runner.copy_of(module, floats), min(batches, _DISTINCT_BATCHES)
     recording = _Recording(runner, traced)
     with _quiet(), torch.random.fork_rng(devices=[]), FakeMode(runner):
         Trainer(
@@ -91,6 +93,12 @@ class _Slicing(SingleDeviceStrategy):
         label = partial(self._label, module.trainer)
         with sliced_update(self._runner, optimizer, label, may_start_early=module.automatic_optimization):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        """`Module.to` fails on fake weights, which already have their type."""
+        with replaced(self.precision_plugin, "convert_module", lambda module: module):
+            super().setup(trainer)
 
     @override
     def model_to_device(self) -> None:

@@ -40,6 +40,15 @@ def test_sharding_and_precision():
     assert sharded.demand < whole.demand / 2 and sharded.step_seconds < whole.step_seconds / 5
 
 
+@pytest.mark.parametrize("clip", [None, 1.0])
+@pytest.mark.parametrize(("precision", "state"), [("32-true", 16), ("bf16-mixed", 16), ("bf16-true", 8)])
+def test_every_precision_with_and_without_clipping(precision, state, clip):
+    config = LlamaConfig(hidden_size=2048, intermediate_size=4096, num_hidden_layers=2, vocab_size=1024)
+    parameters = (2 * (4 * 2048 + 3 * 4096) + 2 * 1024) * 2048
+    result = estimate(config, sequence_length=16, precision=precision, gradient_clip_val=clip, gpu="rtx4090")
+    assert result.fits and state * parameters <= result.demand < 1.15 * state * parameters
+
+
 def test_what_cannot_fit_says_what_would():
     result = estimate(CONFIG, memory_budget="300MB")
     assert not result.fits and "one operator needs" in str(result)
