@@ -67,7 +67,12 @@ MUTATIONS = {
         BUDGET,
     ),
     "a breach of the budget is not reported": ("memory/budget", "if not self.needed:", "if True:", BUDGET),
-    "untracked results are not charged": ("dispatch/mode", "memory.slack -= storage.nbytes()", "pass", FAST),
+    "untracked results are not charged": (
+        "dispatch/mode",
+        "memory.slack -= storage.nbytes()",
+        "pass",
+        BUDGET,
+    ),
     "a pending result is not pinned": (
         "dispatch/guards",
         "if self._registry.pending and not",
@@ -85,7 +90,7 @@ MUTATIONS = {
         "dispatch/runner",
         "pins.add(outputs, pins.scope)",
         "pass",
-        ACCESS,
+        RESIDENCY,
     ),
     "the running operator's inputs may be evicted": (
         "memory/eviction",

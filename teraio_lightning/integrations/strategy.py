@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -229,7 +229,9 @@ class OffloadingStrategy(ParallelStrategy):
     def _close(self, release_device: Callable[[bool], None]) -> None:
         offloader, self.offloader = self.offloader, None
         if offloader is None:
-            release_device(True)
+            # Lightning tears down again after an error, and lost tensors must not hide that error.
+            with suppress(RuntimeError) if self._loss else nullcontext():
+                release_device(True)
             return
         offloader.close(release_device)
         if loss := offloader.memory.loss:

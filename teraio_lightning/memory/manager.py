@@ -135,8 +135,9 @@ class MemoryManager:
         memory = None if record.skew else self.take_cached(record.size)
         if memory is None:
             self.before_allocation(record.size)
-        self.residency.fetch(record, priority, memory)
-        self.after_allocation(record.size)
+        if record.state is EVICTED:  # compaction may have found it dead
+            self.residency.fetch(record, priority, memory)
+            self.after_allocation(record.size)
 
     def make_room(self, size: int) -> None:
         """If nothing more can leave, the budget is exceeded, and `Budget.check` raises later."""

@@ -59,19 +59,6 @@ def test_the_budget_holds_when_a_model_that_fitted_outgrows_it():
 
 
 @pytest.mark.any_device
-def test_a_step_that_outgrows_the_budget_halfway_evicts_what_was_not_tracked_yet():
-    class Growing(Model):
-        def training_step(self, tokens, batch_idx):
-            loss, x = super().training_step(tokens, batch_idx), self.net.embed.weight.repeat(4, 1)
-            for _ in range(200 * (batch_idx == 4)):
-                x = x.tanh()
-            return loss + x.mean()
-
-    watch = compare(lambda side: side.fit(Growing(), batches(6)), memory_budget=40 * MIB)
-    assert not watch.steps[3].written and watch.steps[4].written > 30 * MIB
-
-
-@pytest.mark.any_device
 @pytest.mark.parametrize("reach", [exported, lambda tensor: tensor.data_ptr()], ids=["export", "pointer"])
 def test_a_result_that_is_not_tracked_yet_is_pinned_all_the_same(reach):
     with open_offloader(memory_budget=64 * MIB, min_tensor_size=64) as offloader:

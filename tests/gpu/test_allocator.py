@@ -271,22 +271,22 @@ def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
     class Borrower(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             plans.append(trainer.strategy.offloader.stats.plan)
-            if trainer.global_step == 2:
+            if trainer.global_step == 3:
                 trainer.strategy.offloader.memory.make_room(BUDGET // 2)
                 trainer.strategy.offloader.memory.before_allocation(60 * MIB)
                 self.memory = new_storage(60 * MIB, CUDA)
-            elif trainer.global_step == 11:
+            elif trainer.global_step == 12:
                 del self.memory
 
     plans = []
     settings = {"logger": CSVLogger(".", "", "run"), "log_every_n_steps": 1}
     Side(OPTIONS).fit(
-        delayed_model(depth=3), DATA(14, length=2), callbacks=[Borrower(), OffloadMonitor()], **settings
+        delayed_model(depth=3), DATA(15, length=2), callbacks=[Borrower(), OffloadMonitor()], **settings
     )
     rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
     usable = [int(row["teraio/usable_bytes"]) for row in rows]
-    assert usable[5] < usable[1] - 55 * MIB and usable[-1] > usable[1] - 5 * MIB
-    assert plans[10].machine.memory < plans[2].machine.memory - 55 * MIB
+    assert usable[6] < usable[1] - 55 * MIB and usable[-1] > usable[1] - 5 * MIB
+    assert plans[11].machine.memory < plans[2].machine.memory - 55 * MIB
 
 
 def test_the_monitor_shows_an_allocator_that_keeps_running_out():

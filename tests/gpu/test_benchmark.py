@@ -12,7 +12,10 @@ def test_at_a_tiny_size():
     table = run_python(
         ROOT / "benchmarks/gpu.py",
         *("1b-24g", "--deterministic", "--methods", "stock", "teraio", "--job", json.dumps(job)),
-        *("--options", json.dumps({"offload_dirs": "ssd", "host_memory": "1GiB"})),
+        *(
+            "--options",
+            json.dumps({"offload_dirs": "ssd", "host_memory": "1GiB", "min_tensor_size": "64KiB"}),
+        ),
         **loopback(),
     ).stdout
     assert re.search(r"teraio \|.*same bits", table)

@@ -29,24 +29,35 @@ def counting(peaks):
     peaks.append(max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")))
 
 
+class Growing(Model):
+    """Its fifth step needs far more, which nothing in its batch shows."""
+
+    def training_step(self, tokens, batch_idx):
+        loss, x = super().training_step(tokens, batch_idx), self.net.embed.weight.repeat(4, 1)
+        for _ in range(100 * (batch_idx == 4)):
+            x = x.tanh()
+        return loss + x.mean()
+
+
 @pytest.mark.parametrize(
-    ("lengths", "budget", "settings"),
+    ("kind", "lengths", "budget", "settings"),
     [
-        ([48] * 4, 3 * MIB, {}),
-        ([48] * 8, 3 * MIB, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}),
-        ([24] * 3 + [96, 24], 4 * MIB, {}),
-        ([8] * 3 + [240], 12 * MIB, {}),
+        (Model, [48] * 4, 3 * MIB, {}),
+        (Model, [48] * 8, 3 * MIB, {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0}),
+        (Model, [24] * 3 + [96, 24], 4 * MIB, {}),
+        (Model, [8] * 3 + [240], 12 * MIB, {}),
+        (Growing, [8] * 6, 24 * MIB, {}),
     ],
-    ids=["steady", "accumulating", "a longer batch", "a model that fitted"],
+    ids=["steady", "accumulating", "a longer batch", "a model that fitted", "growing halfway"],
 )
-def test_training_stays_within_it(lengths, budget, settings):
+def test_training_stays_within_it(kind, lengths, budget, settings):
     peaks = []
 
     def scenario(side):
         L.seed_everything(0, verbose=False)
         trainer, data = side.trainer(**settings), batches(length=lengths)
         with counting(peaks):
-            trainer.fit(model := Model(depth=3), data)
+            trainer.fit(model := kind(depth=3), data)
         return model.state_dict()
 
     compare(scenario, memory_budget=budget)

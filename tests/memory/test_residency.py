@@ -89,6 +89,31 @@ def test_what_is_unchanged_is_written_once(offloader):
     )
 
 
+def test_what_a_custom_function_allocates_stays_until_it_returns(offloader):
+    class Allocating(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            result, record = tracked(offloader, 1.0)
+            evict_everything(offloader)
+            assert record.state is RESIDENT
+            return result
+
+    result = Allocating.apply(torch.ones(1, device=ACCELERATOR))
+    torch.ones(1, device=ACCELERATOR)
+    evict_everything(offloader)
+    assert offloader.memory.registry.find(storage_of(result)).state is EVICTED
+
+
+def test_a_storage_that_dies_as_its_fetch_begins(offloader, monkeypatch):
+    memory, (tensor, record) = offloader.memory, tracked(offloader, 1.0)
+    evict_everything(offloader)
+    monkeypatch.setattr(memory, "take_cached", lambda _: None)
+    monkeypatch.setattr(memory, "before_allocation", lambda _: memory.residency.collect())
+    del tensor
+    memory.fetch(record, 0)
+    assert record.state is DEAD and memory.registry.resident == 0
+
+
 def test_the_host_copy_of_a_resident_tensor_gives_way():
     with open_offloader(memory_budget=8 * MIB, min_tensor_size=KIB, host_memory=256 * KIB) as offloader:
         first, _ = tracked(offloader, 1.0)
