@@ -31,7 +31,12 @@ UNARY = [
     lambda x: x.bfloat16().softmax(0).float(),
     lambda x: torch.cat([x, x])[SIDE // 2 : SIDE // 2 + SIDE],
 ]
-BINARY = [torch.add, lambda a, b: a * b.tanh(), lambda a, b: a @ b / SIDE, torch.maximum]
+BINARY = [
+    torch.add,
+    lambda a, b: a * b.tanh(),
+    lambda a, b: a @ b / SIDE,
+    lambda a, b: torch.maximum(a.contiguous(), b.contiguous()),  # see "Last bits" in docs/compatibility.md
+]
 CHANGES = [
     lambda x, y: x.mul_(0.9),
     lambda x, y: x[3:9].add_(y[:6].tanh()),
