@@ -24,15 +24,16 @@ MIXED, CLIPPED = {"precision": "bf16-mixed"}, {"gradient_clip_val": 1.0}
 ACCUMULATED = MIXED | CLIPPED | {"accumulate_grad_batches": 4}
 # A 24 GB card's default budget is 21 GiB.
 CASES = {
+    "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
     "1b-fits": Job("1b", 4, 70 * GIB, MIXED, steps=12),
     "1b-24g": Job("1b", 4, 21 * GIB, ACCUMULATED),
     "3b-24g": Job("3b", 1, 21 * GIB, ACCUMULATED),
     "3b-pure-24g": Job("3b", 4, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
     "3b-fp32-24g": Job("3b", 1, 21 * GIB, {"accumulate_grad_batches": 2}),
     "8b-fp32-ssd": Job(
-        "8b", 4, 72 * GIB, {"accumulate_grad_batches": 2}, steps=6, options={"host_memory": 0}
+        "8b", 4, 72 * GIB, {"accumulate_grad_batches": 4}, steps=6, options={"host_memory": 0}
     ),
-    "8b-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"accumulate_grad_batches": 8}, steps=6),
+    "8b-24g": Job("8b", 2, 21 * GIB, ACCUMULATED, steps=6),
     "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
 }
 COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905

@@ -24,6 +24,7 @@ from teraio_lightning import TeraIOStrategy
 METHODS = ("stock", "teraio", "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "tiny": (256, 512, 24, 4, 4, 32000),
+    "400m": (1024, 2816, 26, 16, 16, 32000),
     "1b": (2048, 5632, 22, 32, 32, 32000),
     "3b": (3072, 8192, 26, 24, 24, 32000),
     "8b": (4096, 14336, 32, 32, 8, 128256),
@@ -72,6 +73,13 @@ class Module(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.job.fused or None)
+
+    def configure_gradient_clipping(
+        self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any
+    ) -> None:
+        """Lightning refuses to clip for a fused optimizer under autocast, although bf16 has no scaler."""
+        if gradient_clip_val:
+            torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val)
 
 
 class Sharded(Module):

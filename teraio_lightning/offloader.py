@@ -318,6 +318,7 @@ def _open_store(
 
 def _after_fork() -> None:
     if Offloader.current:
+        Offloader.current._controller.stop()
         isolate_from_parent(Offloader.current.memory)
         Offloader.current = None
 

@@ -6,7 +6,7 @@ import re
 
 from pydantic import ByteSize, TypeAdapter
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 
 _ONE_SIZE = re.compile(r"\s*[\d._]+([eE]\+?\d+)?\s*[A-Za-z]*\s*")
 _SIZE: TypeAdapter[float | ByteSize] = TypeAdapter(float | ByteSize)
