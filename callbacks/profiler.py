@@ -70,11 +70,6 @@ class LifetimeProfiler(TeraIOCallback):
             )
 
     @override
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if offloader := offloader_of(trainer):
-            offloader.memory.budget.check()
-
-    @override
     def on_validation_batch_start(
         self,
         trainer: Trainer,
@@ -84,13 +79,11 @@ class LifetimeProfiler(TeraIOCallback):
         dataloader_idx: int = 0,
     ) -> None:
         if offloader := offloader_of(trainer):
-            offloader.start_evaluation((trainer.state.stage, dataloader_idx))
+            offloader.start_evaluation(batch, (trainer.state.stage, dataloader_idx))
 
     @override
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if offloader := offloader_of(trainer):
-            if trainer.state.fn != "fit":  # training will need more, and says how much
-                offloader.memory.budget.check()
             offloader.end_evaluation()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start

@@ -13,7 +13,8 @@ from teraio_lightning.registration import register_with_lightning
 
 if TYPE_CHECKING:
     from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
-    from teraio_lightning.estimation.estimate import Estimate, estimate
+    from teraio_lightning.estimation.estimate import estimate
+    from teraio_lightning.estimation.result import Estimate
     from teraio_lightning.integrations.ddp import TeraIOStrategy
     from teraio_lightning.integrations.exporting import export
     from teraio_lightning.integrations.fsdp import TeraIOFSDPStrategy
@@ -35,7 +36,8 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("LifetimeProfiler", "OffloadMonitor", "PlanReport"), "callbacks"),
-    **dict.fromkeys(("Estimate", "estimate"), "estimation.estimate"),
+    "Estimate": "estimation.result",
+    "estimate": "estimation.estimate",
     "TeraIOStrategy": "integrations.ddp",
     "TeraIOFSDPStrategy": "integrations.fsdp",
     "export": "integrations.exporting",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -14,17 +15,29 @@ from teraio_lightning.errors import ConfigError, TeraIOError
 # Each command imports what it needs: PyTorch and Lightning take seconds, which `--help` must not.
 
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
+# Their defaults are those of `estimate`.
 ESTIMATE_OPTIONS = {
-    "batch_size": ("sequences in one batch on one GPU", 1),
-    "sequence_length": ("tokens in one sequence", 2048),
-    "accumulate_grad_batches": ("batches in one optimizer step", 1),
-    "precision": ("32-true, bf16-mixed or bf16-true", "32-true"),
-    "gradient_clip_val": ("clip gradients by norm", None),
-    "gpu": ("a100, h100, h100-nvl or rtx4090", "h100"),
-    "devices": ("GPUs that the model is sharded over", 1),
-    "memory_budget": ("of each GPU: a size or a share", "90%"),
-    "ssd_bandwidth": ("of each GPU, in each direction", "6GB/s"),
-    "host_memory": ("host RAM tier of each GPU", 0),
+    "batch_size": "sequences in one batch on one GPU (default: 1)",
+    "sequence_length": "tokens in one sequence (default: 2048)",
+    "accumulate_grad_batches": "batches in one optimizer step (default: 1)",
+    "precision": "32-true (the default), bf16-mixed or bf16-true",
+    "gradient_clip_val": "clip gradients by norm",
+    "optimizer": "adamw (the default), adamw-8bit, adafactor or sgd",
+    "lora_rank": "train adapters of this rank on all linear layers",
+    "tokens": "give the training time for this many (default: 1B)",
+    "gpu": "rtx3090, rtx4090, rtx5090, l40s, a100, h100 (the default), h100-nvl, or local to measure this machine",
+    "gpu_memory": "in place of the preset's, as the next four are",
+    "fp32_tflops": "what training sustains",
+    "bf16_tflops": "what training sustains",
+    "memory_bandwidth": "of the GPU's own memory, such as 900GB/s",
+    "host_link": "in each direction, such as 24GB/s",
+    "devices": "GPUs that the model is sharded over (default: 1)",
+    "memory_budget": "of each GPU: a size or a share (default: 90%%)",
+    "host_memory": "host RAM tier of each GPU (default: none)",
+    "ssd_bandwidth": "of each GPU, in each direction (default: 6GB/s)",
+    "ssd_write_bandwidth": "what the drive sustains once its cache is full (default: the same)",
+    "ssd_endurance": "what the drive is rated to write (default: 1200TB)",
+    "max_ssd_writes": "a cap, such as 10TB/day",
 }
 
 
@@ -48,18 +61,20 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "directories", nargs="*", metavar="DIR", help="default: where training would offload"
     )
+    command.add_argument(
+        "--seconds", type=float, default=30.0, help="of sustained writing to each (default: 30)"
+    )
     command.set_defaults(run=_doctor)
 
     command = commands.add_parser("estimate", help="simulate training a Hugging Face model; needs no GPU")
     command.add_argument(
         "model", help="a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b"
     )
-    for name, (text, default) in ESTIMATE_OPTIONS.items():
-        spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        kind = float if name == "gradient_clip_val" else str
-        command.add_argument(
-            *spellings, default=default, type=kind, metavar="X", help=f"{text} (default: %(default)s)"
-        )
+    for name, text in ESTIMATE_OPTIONS.items():
+        _add_option(command, name, text, float if name == "gradient_clip_val" else str)
+    command.add_argument("--chunked-loss", action="store_true", help="make logits for 2,048 tokens at a time")
+    command.add_argument("--no-advice", dest="advise", action="store_false", help="do not try other set-ups")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
     command.add_argument("--no-recompute", dest="recompute", action="store_false", help="only offload")
     command.add_argument("--save", type=Path, metavar="FILE", help="keep the plan for `teraio report`")
     command.set_defaults(run=_estimate)
@@ -90,6 +105,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_option(command: argparse.ArgumentParser, name: str, text: str, kind: type = str) -> None:
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    command.add_argument(*spellings, default=argparse.SUPPRESS, type=kind, metavar="X", help=text)
+
+
 def _run_trainer() -> int:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -109,7 +129,7 @@ def _run_trainer() -> int:
     return 0
 
 
-def _doctor(directories: list[str]) -> int:
+def _doctor(directories: list[str], seconds: float) -> int:
     from teraio_lightning import doctor
     from teraio_lightning.config import TeraIOConfig
 
@@ -119,7 +139,7 @@ def _doctor(directories: list[str]) -> int:
     print(*doctor.describe_machine(device), sep="\n")
     for path in dict.fromkeys(paths):
         try:
-            for line in doctor.describe_directory(path, device):
+            for line in doctor.describe_directory(path, device, seconds):
                 print(line, flush=True)
         except (ConfigError, OSError) as error:
             print(f"{path}: {error}")
@@ -127,17 +147,21 @@ def _doctor(directories: list[str]) -> int:
     return status
 
 
-def _estimate(save: Path | None, **options: Any) -> int:
+def _estimate(save: Path | None, advise: bool, **options: Any) -> int:
     from teraio_lightning.estimation.estimate import estimate
+    from teraio_lightning.estimation.result import as_json, describe, describe_advice
     from teraio_lightning.reporting.output import check_writable
 
     if save:
         check_writable(save.expanduser())
-    print("Tracing on fake tensors and planning...", file=sys.stderr)
-    result = estimate(**options)
-    print(result)
+    wants_json, result = options.pop("json"), estimate(**options)
     if save:
         result.save(save)
+    print(
+        json.dumps(as_json(result, advise=advise), indent=2) if wants_json else describe(result), flush=True
+    )
+    if advise and not wants_json:
+        print(describe_advice(result))
     return 0
 
 

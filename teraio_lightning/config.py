@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.units import MIB, parse_size
+from teraio_lightning.units import MIB, SECONDS_A_DAY, parse_size
 
 Size = int | float | str
 Directories = str | Path | Sequence[str | Path]
@@ -29,6 +30,9 @@ class Share:
     fraction: Annotated[float, Field(gt=0, le=1)]
 
 
+DEFAULT_HOST_SHARE = Share(0.5)
+
+
 def _share(value: Any) -> Share:
     if not str(value).endswith("%"):
         raise ValueError(value)
@@ -41,6 +45,12 @@ def _nothing(value: Any) -> int:
 
 def _per_second(value: Any) -> Any:
     return round(value) if isinstance(value, float) else str(value).lower().removesuffix("/s")
+
+
+def _per_day(value: Any) -> int:
+    return parse_size(
+        re.sub(r"(/|\s(a|per)\s)\s*d(ay)?$", "", value, flags=re.I) if isinstance(value, str) else value
+    )
 
 
 def _path(value: Any) -> Path:
@@ -83,6 +93,9 @@ class TeraIOConfig(BaseModel, frozen=True):
     ssd_bandwidth: Annotated[_Amount, BeforeValidator(_per_second)] | None = Field(
         None, description='bytes a second, such as "3GB/s" or 3e9'
     )
+    max_ssd_writes: Annotated[int, Field(ge=10**9), BeforeValidator(_per_day)] | None = Field(
+        None, description='bytes a day, such as "10TB/day"'
+    )
     min_tensor_size: Annotated[int, BeforeValidator(parse_size)] = Field(
         MIB, description='a size such as "1MiB", or a number of bytes'
     )
@@ -113,6 +126,11 @@ class TeraIOConfig(BaseModel, frozen=True):
         if "profile_steps" in parsed and "profile_epochs" in parsed:
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
         return cls.model_construct(**parsed)
+
+    @property
+    def write_cap(self) -> float | None:
+        """In bytes a second."""
+        return self.max_ssd_writes and self.max_ssd_writes / SECONDS_A_DAY
 
     def directories(self, local_rank: int) -> tuple[Path, ...]:
         if not isinstance(self.offload_dirs, dict):

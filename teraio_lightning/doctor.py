@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
+import os
+import subprocess
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import torch
 
 from teraio_lightning.devices import Device, open_device
 from teraio_lightning.devices.cpu import free_host_memory
-from teraio_lightning.storage.calibration import calibrate
+from teraio_lightning.progress import progress_bar
+from teraio_lightning.storage.calibration import calibrate, calibrate_sustained
 from teraio_lightning.storage.drive import file_system
 from teraio_lightning.storage.store import Store
 from teraio_lightning.units import format_size
+
+_NVME_DATA_UNIT = 512_000
 
 
 def default_device() -> Device:
@@ -27,15 +33,43 @@ def describe_machine(device: Device) -> Iterator[str]:
     yield f"torch: {torch.__version__}"
 
 
-def describe_directory(directory: Path, device: Device) -> Iterator[str]:
+def describe_directory(directory: Path, device: Device, seconds: float) -> Iterator[str]:
     """Measures the drive anew, and so refreshes the calibration that training uses."""
     with warnings.catch_warnings(record=True, action="always") as problems:
         store = Store(device, [directory])
     with closing(store):
-        drive = store.files[0].drive
+        drive, block = store.files[0].drive, device.chunk_size
         yield f"{directory}:"
+        yield from describe_drive(Path("/sys/dev/block/{}:{}".format(*_numbers(directory))))
         yield f"  file system: {file_system(directory)}, {format_size(drive.free_space())} free"
-        speed = calibrate(drive, device.chunk_size, refresh=True)
-        yield f"  bandwidth: reads {format_size(speed.read)}/s beside writes {format_size(speed.write)}/s"
         yield f"  transfers: {store.paths[0]}"
+        speed = calibrate(drive, block, refresh=True)
+        yield f"  bandwidth: reads {format_size(speed.read)}/s beside writes {format_size(speed.write)}/s"
+        with progress_bar("filling the write cache", seconds) as bar:
+            speed = calibrate_sustained(
+                drive,
+                block,
+                refresh=True,
+                seconds=seconds,
+                on_progress=lambda more: bar.update(min(more, seconds - bar.n)),
+            )
+        yield f"  sustained writes: {format_size(speed.write)}/s"
         yield from (f"  warning: {problem.message}" for problem in problems or ())
+
+
+def describe_drive(node: Path) -> Iterator[str]:
+    """`node` is a disk or a partition in sysfs. Wear needs smartctl, which as a rule needs root."""
+    disk = node.resolve().parent if (node / "partition").exists() else node.resolve()
+    with suppress(OSError):
+        yield f"  drive: {(disk / 'device/model').read_text().strip()}"
+    with suppress(OSError, ValueError, KeyError, subprocess.TimeoutExpired):
+        command = ["smartctl", "--json", "--attributes", f"/dev/{disk.name}"]
+        health = json.loads(subprocess.run(command, capture_output=True, timeout=10).stdout)
+        log = health["nvme_smart_health_information_log"]
+        terabytes = log["data_units_written"] * _NVME_DATA_UNIT / 1e12
+        yield f"  wear: {log['percentage_used']}% of its rated life, with {terabytes:,.1f} TB written"
+
+
+def _numbers(directory: Path) -> tuple[int, int]:
+    number = directory.stat().st_dev
+    return os.major(number), os.minor(number)

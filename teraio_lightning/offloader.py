@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 
-from teraio_lightning.config import Share, TeraIOConfig, resolve
+from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
 from teraio_lightning.devices import open_device
 from teraio_lightning.devices.cpu import free_host_memory
 from teraio_lightning.dispatch.patches import intercepting
@@ -22,7 +22,7 @@ from teraio_lightning.errors import OffloadError
 from teraio_lightning.execution.controller import StepController
 from teraio_lightning.execution.cpu_launcher import CpuLauncher
 from teraio_lightning.execution.cuda_launcher import CudaLauncher
-from teraio_lightning.execution.feedback import Feedback
+from teraio_lightning.execution.feedback import Feedback, causes
 from teraio_lightning.execution.meter import Meter
 from teraio_lightning.execution.plan_cache import PlanCache, describe_job
 from teraio_lightning.execution.plan_maker import PlanMaker
@@ -34,13 +34,13 @@ from teraio_lightning.memory.teardown import isolate_from_parent, tear_down
 from teraio_lightning.optim.sliced_update import sliced_update
 from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
-from teraio_lightning.planning.summary import summarise
+from teraio_lightning.planning.summary import explain, summarise
 from teraio_lightning.planning.trace import Trace
 from teraio_lightning.storage.store import Store, Traffic
+from teraio_lightning.torch_private import tree_leaves
 from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import format_size
 
-_DEFAULT_HOST_SHARE = Share(0.5)
 _LONGEST_STEP = 1024  # batches; ends the trace of a loop that never steps its optimizers
 
 
@@ -102,16 +102,16 @@ class Offloader:
         runner = self._runner = OperatorRunner(
             memory, (CudaLauncher if processor.allocator else CpuLauncher)(memory)
         )
-        self._planner = PlanMaker(memory, log, recompute=config.recompute)
+        self._planner = PlanMaker(memory, log, config)
         self._cache = PlanCache(config, rank.number, processor.describe(), budget, warn)
         self._controller = StepController(
             runner.step,
             memory,
             runner.recomputer,
             lambda: Recorder(memory, self._adopt, distributed=rank.world_size > 1),
-            self._planner.plan,
+            self._planner,
         )
-        self._meter, self.signals = Meter(memory), Signals(memory.lock, runner.step)
+        self._meter, self.signals = Meter(memory, config.write_cap), Signals(memory.lock, runner.step)
         self._feedback = Feedback()
         self.on_step: list[Callable[[Measurement], None]] = []
         self._modules: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()
@@ -159,7 +159,7 @@ class Offloader:
         `precision` and `clips` only tell stored plans apart.
         """
         self._index, self._window, self._stepped = 0 if first else self._index, window, False
-        self.signals.run_postponed()
+        self._start_batch(batch)
         with self.memory.lock.between_operators():
             if not self._cache.fingerprint:
                 self._follow_stored_plan(batch, (precision, window, clips, self._rank.world_size))
@@ -169,6 +169,8 @@ class Offloader:
                 if training.plan is None and (training.steps + 1).bit_count() == 1:
                     self._log(f"profiling step {training.steps + 1}")
             self._controller.start_training_batch(self._index, last=last, window=window)
+            more_batches = self._index + 1 < window if last is None else not last
+            self._runner.casts.start_batch(active=self.memory.residency.offloading, more_batches=more_batches)
 
     def end_microbatch(
         self,
@@ -179,6 +181,7 @@ class Offloader:
         number: int | None = None,
     ) -> None:
         """A step of fewer than `shortest` batches is not planned for. Users know this one by `number`."""
+        self._end_batch()
         training = self._controller.training
         self._index += 1
         typical = self._index >= shortest
@@ -186,7 +189,6 @@ class Offloader:
         ends_step = ends_step or self._index >= max(_LONGEST_STEP, self._window)
         if ends_step:
             self._index = 0
-            self.memory.budget.check()
             measured = self._meter.stop()
             self._measured = measured if typical else self._measured
             for listener in self.on_step:
@@ -194,6 +196,7 @@ class Offloader:
         if may_freeze is None:
             may_freeze = training.steps + 1 >= (self.config.profile_steps or 0)
         with self.memory.lock.between_operators():
+            self._runner.casts.end_batch(ends_step=ends_step)
             frozen = self._controller.end_training_batch(
                 ends_step=ends_step, typical=typical, may_freeze=may_freeze
             )
@@ -204,13 +207,14 @@ class Offloader:
             self._announce(training.plan, f"plan frozen after step {number or training.steps}")
             self._cache.save(training.trace, training.plan)
 
-    def start_evaluation(self, kind: Hashable) -> None:
+    def start_evaluation(self, batch: Any, kind: Hashable) -> None:
         """Starts a batch without training. Each `kind` gets a plan of its own."""
-        self.signals.run_postponed()
+        self._start_batch(batch)
         with self.memory.lock.between_operators():
             self._controller.start_evaluation_batch(kind)
 
     def end_evaluation(self) -> None:
+        self._end_batch()
         with self.memory.lock.between_operators():
             self._controller.end_evaluation_batch()
 
@@ -235,6 +239,9 @@ class Offloader:
         memory, training = self.memory, self._controller.training
         try:
             self._controller.stop()
+            self._runner.casts.clear()
+            self._runner.step.rows = None
+            self._explain(self._measured and self._feedback.untold())
             memory.residency.write_failure = self._runner.step.interruption = None
             with memory.lock.between_operators(), suppress(OffloadError):  # `memory.loss` has it
                 memory.device.cache = None
@@ -250,6 +257,21 @@ class Offloader:
         if self._measured and training.trace and training.plan:
             self._cache.save(training.trace, training.plan, self._measured)
 
+    def _start_batch(self, batch: Any) -> None:
+        self.signals.run_postponed()
+        tensors = (
+            leaf
+            for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+            if isinstance(leaf, torch.Tensor)
+        )
+        self._runner.step.rows = next((tensor.size(0) for tensor in tensors if tensor.dim()), 0)
+
+    def _end_batch(self) -> None:
+        try:
+            self._runner.check_budget()
+        finally:
+            self._runner.step.rows = None
+
     def _adopt(self) -> None:
         adopt(self.memory, named_state(list(self._modules), list(self._optimizers)))
 
@@ -258,12 +280,16 @@ class Offloader:
         training = self._controller.training
         if not (training.plan and (training.plan.moves or training.plan.recipes)):
             return False
-        if finding := self._feedback.note(training.plan, step):
-            self._log(finding.text)
+        self._explain(self._feedback.note(training.plan, step))
         if rates := self._feedback.take_rates():
             self._planner.rates |= rates
             training.plan_again()
         return bool(rates)
+
+    def _explain(self, step: Measurement | None) -> None:
+        if step and (plan := self._controller.training.plan):
+            lines = explain(plan, step, sum(file.drive.size for file in self.store.files))
+            self._log("\n  ".join([*lines, *(f"slower since {cause}" for cause in causes(plan, step))]))
 
     def _follow_stored_plan(self, batch: Any, settings: object) -> None:
         cache = self._cache
@@ -278,7 +304,7 @@ class Offloader:
             return
         trace, plan = stored.trace, stored.plan
         if not self._planner.still_suits(plan):
-            cache.save(trace, plan := self._planner.plan(trace))
+            cache.save(trace, plan := self._planner.plan(trace, "the stored trace for this machine"))
         named = {record.label: record for record in self.memory.registry.records.values() if record.label}
         self._controller.training.follow(
             trace, plan, [named.pop((t.kind, t.name), None) for t in trace.tensors]
@@ -295,7 +321,7 @@ def _open_store(
     config: TeraIOConfig, device: torch.device, rank: Rank, log: Callable[[str], object]
 ) -> Store:
     processor, free = open_device(device), free_host_memory() // rank.local_count
-    default = 0 if processor.reads_host else _DEFAULT_HOST_SHARE
+    default = 0 if processor.reads_host else DEFAULT_HOST_SHARE
     others = (other for other in range(rank.local_count) if other != rank.local)
     store = Store(
         processor,

@@ -305,6 +305,15 @@ def small_ddp_buckets(broadcast_size: int, first_step_size: int | None) -> Itera
         yield
 
 
+def graph_of(region: Any) -> torch.fx.Graph | None:
+    """What Inductor compiled, given a compiled region's first argument. Older releases do not keep it."""
+    return getattr(getattr(region, "original_gm", None), "graph", None)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 @contextmanager
 def visible_compiled_regions() -> Iterator[None]:
     config: Any = torch._inductor.config

@@ -7,6 +7,7 @@ import re
 from pydantic import ByteSize, TypeAdapter
 
 MIB, GIB = 1 << 20, 1 << 30
+SECONDS_A_DAY = 24 * 3600
 
 _ONE_SIZE = re.compile(r"\s*[\d._]+([eE]\+?\d+)?\s*[A-Za-z]*\s*")
 _SIZE: TypeAdapter[float | ByteSize] = TypeAdapter(float | ByteSize)

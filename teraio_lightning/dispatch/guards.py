@@ -50,7 +50,7 @@ class Guards:
                 # A pinned storage is resident, and a plan knows of it already.
                 if (record.pins or unplanned) and record not in self._recomputer.sources:
                     record.version += 1 if record.offloadable else inf
-                    self._memory.residency.mark_dirty(record)
+                    self._memory.residency.expose(record)
                     self._memory.pins.add([record], lambda: step.operators > until)
                 else:
                     self._pin([tensor], lambda: step.operators > until)

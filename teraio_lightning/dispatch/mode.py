@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class OffloadMode(OperatorMode):
         self._runner, self._step, self._launch = runner, runner.step, runner.launcher.launch
         self._lock, self._pins, self._budget = memory.lock, memory.pins, memory.budget
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
-        self._sources = runner.recomputer.sources
+        self._sources, self._casts = runner.recomputer.sources, runner.casts
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -54,6 +55,14 @@ class OffloadMode(OperatorMode):
             step = self._step
             step.operators += 1
             try:
+                if (
+                    op.is_cast
+                    and self._casts.active
+                    and (weight := self._casts.weight_under(args[0], kwargs))
+                ):
+                    return self._casts.cast(
+                        weight, args[0], kwargs, partial(self._runner.run, op, args, kwargs)
+                    )
                 if not (step.recorders or step.interruption):
                     result = DECLINED
                     if step.prefetcher is None:
@@ -139,7 +148,7 @@ class OffloadMode(OperatorMode):
 
         if op.written:
             record.version += 1
-            if record.ssd_copy or record.host_copy:
+            if record.ssd_copy or record.host_copy or record.checksum is not None:
                 residency.mark_dirty(record)
             result = self._launch(op.quick, args, kwargs, given, 0)
         else:

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from teraio_lightning.dispatch.collectives import Collectives
+from teraio_lightning.errors import BudgetError
+from teraio_lightning.execution.casts import CastCache
 from teraio_lightning.execution.launcher import Launcher
 from teraio_lightning.execution.recompute import Recomputer
 from teraio_lightning.execution.step import RunningStep
 from teraio_lightning.execution.timer import Stamps
 from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.shortage import Shortage
+from teraio_lightning.operators.compiled import describe_region
 from teraio_lightning.operators.facts import Operator, grows_storage
 from teraio_lightning.operators.forecast import forecast
 from teraio_lightning.operators.splitting import join_results, runs_within, split_call
@@ -39,8 +43,9 @@ class OperatorRunner:
         self.memory, self.launcher = memory, launcher
         self.step, self.recomputer = RunningStep(), Recomputer(memory, launcher)
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
-        self._collectives = Collectives(memory.pins)
+        self._collectives, self.casts = Collectives(memory.pins), CastCache(memory)
         self._last_return = 0.0
+        self._shortage: Shortage | None = None
 
     def run(
         self,
@@ -56,6 +61,8 @@ class OperatorRunner:
         if recorders:
             host_gap, arrival = time.perf_counter() - self._last_return, self._device.stamp()
         self._catch_up()
+        if op.compiled:
+            op = describe_region(op, args[0])
         if op.uninitialized and self._can_wait_for_memory(op, args, kwargs):
             return self.recomputer.allocate_on_first_use(op, args, kwargs)
         inputs, written, untracked = self._operands(op, args, kwargs)
@@ -65,9 +72,13 @@ class OperatorRunner:
             growth = launcher.expected_growth(op, args, kwargs, inputs) if memory.is_tight() else 0
         self.recomputer.before_write(written)
         memory.make_resident(inputs, growth)
+        if memory.budget.needed or self._shortage:
+            self._note_shortage(op, args, growth)
+            if self.step.rows is not None and not self.step.updating:
+                self.check_budget()
         for record in written:
             record.version += inf if exposed and not record.offloadable else 1
-            self._residency.mark_dirty(record)
+            (self._residency.expose if exposed else self._residency.mark_dirty)(record)
         call = None
         if prefetcher:
             if prefetcher.matcher.now >= prefetcher.wake_at:
@@ -81,7 +92,12 @@ class OperatorRunner:
                 memory.before_allocation(growth)
                 self._device.fall_behind()
             copying, start = self._device.is_copying(), self._device.stamp()
-        result = launcher.launch(op, args, kwargs, given, growth)
+        try:
+            result = launcher.launch(op, args, kwargs, given, growth)
+        except BudgetError as refusal:
+            memory.budget.needed = max(given + growth + memory.budget.overhead, memory.budget.total)
+            self._note_shortage(op, args, growth)
+            raise self._take_error() from refusal
         if recorders:
             stamps = Stamps(
                 arrival, start, self._device.stamp(), host_gap, self._device.has_passed(start), copying
@@ -99,6 +115,8 @@ class OperatorRunner:
             pins.add(outputs, pins.scope)
         if call:
             self.recomputer.attach(call, result, outputs)
+        if exposed:  # weights are rarely changed that way, and a checksum tells when they are
+            written = [record for record in written if not record.is_weight]
         for recorder in recorders:
             replayable = op.replayable and not untracked and not pins.scope
             recorder.note(op.name, inputs, outputs, written, replayable, self.step.updating, stamps)
@@ -107,6 +125,8 @@ class OperatorRunner:
                 recorder.note_workspace(min(launcher.workspace, room // 2))
         if outputs:
             launcher.account(op, outputs)
+            if memory.budget.needed:
+                self._note_shortage(op, args, sum(record.size for record in outputs))
         if prefetcher:
             prefetcher.after_operator(outputs)
         if recorders:
@@ -132,6 +152,21 @@ class OperatorRunner:
         with self.memory.lock.between_operators() as possible:
             if possible:
                 self.run(DIRECT_ACCESS, tuple(tensors), {}, 0, exposed)
+
+    def check_budget(self) -> None:
+        """Raises if an operator has exceeded the budget. Between batches and in an update, that waits."""
+        if self._shortage:
+            raise self._take_error()
+
+    def _note_shortage(self, op: Operator, args: Any, growth: int) -> None:
+        needed, self.memory.budget.needed = self.memory.budget.needed, 0
+        if needed > (self._shortage.needed if self._shortage else 0):
+            self._shortage = Shortage.of(op.name, args, growth, needed, self._registry)
+
+    def _take_error(self) -> BudgetError:
+        shortage, self._shortage = self._shortage, None
+        assert shortage is not None
+        return shortage.error(self.memory.budget, self._registry, self.step.rows or 0)
 
     def _catch_up(self) -> None:
         """Deals with what has happened since the last operator."""
@@ -170,7 +205,8 @@ class OperatorRunner:
             return [], [], untracked
         if op.opaque:
             inputs = registry.gather(tree_leaves((args, kwargs)), untracked)
-            return inputs, inputs, untracked
+            written = [record for record in inputs if not (op.spares_weights and record.is_weight)]
+            return inputs, [] if op.spares_inputs else written, untracked
         inputs = registry.gather((*args, *kwargs.values()) if kwargs else args, untracked)
         if op.name == "aten.set_.source_Storage_storage_offset" and grows_storage(*args):
             grown = [record] if (record := registry.find(args[1])) else []

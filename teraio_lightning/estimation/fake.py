@@ -1,18 +1,24 @@
-"""The runtime on fake tensors, which have shapes and no memory, with a clock that the roofline advances."""
+"""The runtime without kernels, with a clock that the roofline advances.
+
+A fake tensor here is an ordinary CPU tensor whose memory is never touched, so views cost nothing. What an
+operator returns for such tensors is worked out once for each set of shapes.
+"""
 
 from __future__ import annotations
 
 import copy
-from typing import Any, TypeVar
+from collections.abc import Container
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from teraio_lightning.devices.cpu import CpuDevice
-from teraio_lightning.dispatch.mode import OffloadMode
-from teraio_lightning.dispatch.runner import OperatorRunner, Records
+from teraio_lightning.dispatch.runner import OperatorRunner
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.estimation.roofline import Gpu, seconds_on
 from teraio_lightning.execution.launcher import Launcher
+from teraio_lightning.libc import Mapping
 from teraio_lightning.memory.budget import UNLIMITED
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.operators.facts import Operator
@@ -21,20 +27,54 @@ from teraio_lightning.storage.store import Store
 from teraio_lightning.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
-    FakeTensor,
     FakeTensorMode,
     Storage,
-    tree_leaves,
+    storage_of,
 )
+from teraio_lightning.tracking.record import StorageRecord
 from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import MIB
 
-# Positions, masks and counters stay real, so that code which branches on them takes its usual path.
+# Positions, masks and counters are computed, so that code which branches on them takes its usual path.
 _LARGEST_REAL_TENSOR = MIB
-# Fake tensors claim the CPU, where autocast and fused attention need no driver.
+# On the CPU, autocast and fused attention need no driver.
 _CPU = torch.device("cpu")
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+class _Layout(NamedTuple):
+    """All that there is to a fake tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Layout:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def fake(self) -> Tensor:
+        extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
+        size = extent * self.dtype.itemsize * all(self.shape)
+        storage = Mapping(size).storage() if size >= _LARGEST_REAL_TENSOR else Storage(size)
+        vars(storage)["is_fake"] = True
+        return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
+
+
+def _map(convert: Any, kind: type, value: Any, sequence: type | None = None) -> Any:
+    """Converts the leaves of that kind, and lists and tuples to `sequence` if that is given."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) in (list, tuple):
+        return (sequence or type(value))([_map(convert, kind, item, sequence) for item in value])
+    return value
+
+
+def _has_fakes(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return "is_fake" in vars(storage_of(value))
+    return isinstance(value, (list, tuple)) and any(map(_has_fakes, value))
 
 
 class _Clock(CpuDevice):
@@ -47,39 +87,63 @@ class _Clock(CpuDevice):
 
 
 class _FakeRegistry(StorageRegistry):
-    """Fake storages have no address, and count as offloadable all the same."""
+    """Mappings count as memory that PyTorch allocated."""
 
     def is_own_memory(self, storage: Storage) -> bool:
         return True
 
+    def register(self, result: Any, untracked: Container[int] = ()) -> list[StorageRecord]:
+        if isinstance(result, (list, tuple)):
+            return [record for item in result for record in self.register(item, untracked)]
+        if not isinstance(result, Tensor) or id(storage := storage_of(result)) in untracked:
+            return []
+        return [] if self.find(storage) else [self.track(storage)]
+
 
 class _FakeLauncher(Launcher):
-    """Owns the fake mode, and advances the clock by each kernel's time."""
+    """Owns each call's result and time, and advances the clock by that."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._clock = gpu, _Clock()
-        self.fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self.memory = MemoryManager(
-            _FakeRegistry(torch.device("meta"), MIB), Store(self._clock, ()), UNLIMITED
-        )
+        self._mode = FakeTensorMode()
+        self._known: dict[object, tuple[Any, float]] = {}
+        self.memory = MemoryManager(_FakeRegistry(_CPU, MIB), Store(self._clock, ()), UNLIMITED)
         super().__init__(self.memory)
 
     def launch(self, op: Operator, args: Any, kwargs: Any, given: int, growth: int) -> Any:
-        fake = any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs)))
-        if not fake and (forecast(op, args, kwargs, _CPU) or 0) <= _LARGEST_REAL_TENSOR:
+        values = (*args, *kwargs.values())
+        if op.opaque or op.name == "aten.lift_fresh.default" or torch.Tag.inplace_view in op.func.tags:
             return op.kernel(*args, **kwargs)
+        if not _has_fakes(values) and (forecast(op, args, kwargs, _CPU) or 0) < _LARGEST_REAL_TENSOR:
+            return op.kernel(*args, **kwargs)
+        key = op, _map(_Layout.of, Tensor, values, tuple), *kwargs
+        if key not in self._known:
+            self._known[key] = self._work_out(op, args, kwargs)
+        layouts, seconds = self._known[key]
+        self._clock.now += seconds
+        if layouts is None or not op.in_place:
+            return _map(_Layout.fake, _Layout, layouts)
+        written = [args[at] if at < len(args) else kwargs[name] for at, name in op.written]
+        if isinstance(layouts, _Layout) and written[0].shape != layouts.shape:  # an `out` argument
+            written[0].set_(layouts.fake())
+        return written[0] if isinstance(layouts, _Layout) else tuple(written)
+
+    def _work_out(self, op: Operator, args: Any, kwargs: Any) -> tuple[Any, float]:
+        def empty_like(tensor: Tensor) -> Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
         try:
-            with self.fake:
-                result = op.kernel(*args, **kwargs)
+            with self._mode:
+                options = {name: _map(empty_like, Tensor, value) for name, value in kwargs.items()}
+                result = op.func(*_map(empty_like, Tensor, args), **options)
         except DataDependentOutputException:  # `item` and its like
-            return 1.0 if op.name != "aten.equal.default" and args[0].is_floating_point() else True
+            return 1.0 if op.name != "aten.equal.default" and args[0].is_floating_point() else True, 0.0
         except DynamicOutputShapeException:
             raise ConfigError(
                 f"The size of {op.name}'s result depends on data, which an estimate does not have. "
                 "Train a few steps with plan_file set instead, and give that file to `teraio report`."
             ) from None
-        self._clock.now += seconds_on(self._gpu, op, args, kwargs, result)
-        return result
+        return _map(_Layout.of, Tensor, result), seconds_on(self._gpu, op, args, kwargs, result)
 
 
 class FakeRunner(OperatorRunner):
@@ -88,36 +152,13 @@ class FakeRunner(OperatorRunner):
     def __init__(self, gpu: Gpu) -> None:
         launcher = _FakeLauncher(gpu)
         super().__init__(launcher.memory, launcher)
-        self._fake = launcher.fake
 
-    def copy_of(self, module: _Module, floats: torch.dtype | None) -> _Module:
-        """The module with fake weights, of type `floats` if given. The original may be on any device."""
+    def copy_of(self, module: _Module) -> _Module:
+        """The module with fake weights. The original may be on any device."""
         fakes: dict[int, Any] = {}
         for tensor in (*module.parameters(), *module.buffers()):
-            dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
             parameter = isinstance(tensor, torch.nn.Parameter)
-            if parameter or tensor.device != _CPU or tensor.nbytes > _LARGEST_REAL_TENSOR:
-                with self._fake:
-                    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=_CPU)
-                    fakes[id(tensor)] = torch.nn.Parameter(fake, tensor.requires_grad) if parameter else fake
-            elif dtype != tensor.dtype:
-                fakes[id(tensor)] = tensor.to(dtype)
+            if parameter or tensor.device != _CPU or tensor.nbytes >= _LARGEST_REAL_TENSOR:
+                self.memory.registry.register(fake := _Layout.of(tensor).fake())
+                fakes[id(tensor)] = torch.nn.Parameter(fake, tensor.requires_grad) if parameter else fake
         return copy.deepcopy(module, fakes)
-
-    def _operands(
-        self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Records, Records, list[int]]:
-        """A real run tracks the tensors that stay real here, so they must not forbid recomputation."""
-        inputs, written, _ = super()._operands(op, args, kwargs)
-        return inputs, written, []
-
-
-class FakeMode(OffloadMode):
-    """Handles fake tensors itself, where other subclasses are left to their own dispatch."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is torch.ops.prim.device.default:
-            return _CPU
-        return super().__torch_dispatch__(func, (), args, kwargs)

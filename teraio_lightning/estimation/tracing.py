@@ -15,19 +15,19 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from typing_extensions import override
 
+from teraio_lightning.dispatch.mode import OffloadMode
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.estimation.fake import FakeMode, FakeRunner
+from teraio_lightning.estimation.fake import FakeRunner
 from teraio_lightning.estimation.roofline import Gpu
 from teraio_lightning.execution.recorder import Recorder
 from teraio_lightning.integrations.blocks import repeated_blocks
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.optim.sliced_update import sliced_update
-from teraio_lightning.patching import replaced
 from teraio_lightning.planning.trace import TensorRecord, Trace
 from teraio_lightning.planning.variations import with_batches
 
-_DISTINCT_BATCHES = 3  # of a step: the first, the last, and those between
+DISTINCT_BATCHES = 3  # of a step: the first, the last, and those between
 _GATHERED_BLOCKS = 2  # under FSDP: the one that runs, and the next
 
 
@@ -44,10 +44,9 @@ def trace_module(
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
     runner = FakeRunner(gpu)
     runner.memory.budget.slice_size = int(budget * SLICE) * devices
-    floats = torch.bfloat16 if settings.get("precision") == "bf16-true" else None
-    module, traced = runner.copy_of(module, floats), min(batches, _DISTINCT_BATCHES)
-    recording = _Recording(runner, traced)
-    with _quiet(), torch.random.fork_rng(devices=[]), FakeMode(runner):
+    module, traced = runner.copy_of(module), min(batches, DISTINCT_BATCHES)
+    recording = _Recording(runner, traced, reuse_casts=devices == 1)
+    with _quiet(), torch.random.fork_rng(devices=[]), OffloadMode(runner):
         Trainer(
             strategy=_Slicing(runner, recording.label),
             accelerator="cpu",
@@ -94,26 +93,12 @@ class _Slicing(SingleDeviceStrategy):
         with sliced_update(self._runner, optimizer, label, may_start_early=module.automatic_optimization):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
-    @override
-    def setup(self, trainer: Trainer) -> None:
-        """`Module.to` fails on fake weights, which already have their type."""
-        with replaced(self.precision_plugin, "convert_module", lambda module: module):
-            super().setup(trainer)
-
-    @override
-    def model_to_device(self) -> None:
-        """Fake weights are where they should be."""
-
-    @override
-    def teardown(self) -> None:
-        """There is nothing to bring back."""
-
 
 class _Recording(Callback):
     """Owns the trace of the second epoch."""
 
-    def __init__(self, runner: FakeRunner, batches: int) -> None:
-        self._runner, self._batches = runner, batches
+    def __init__(self, runner: FakeRunner, batches: int, *, reuse_casts: bool) -> None:
+        self._runner, self._batches, self._reuse_casts = runner, batches, reuse_casts
         self.trace: Trace | None = None
 
     def label(self, trainer: Trainer) -> None:
@@ -132,6 +117,8 @@ class _Recording(Callback):
                 ]
         for recorder in step.recorders:
             recorder.start_batch()
+        more_batches = trainer.current_epoch > 0 and batch_idx + 1 < self._batches
+        self._runner.casts.start_batch(active=self._reuse_casts, more_batches=more_batches)
 
     @override
     def on_train_batch_end(

@@ -7,13 +7,12 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from teraio_lightning.execution.phase import Phase
+from teraio_lightning.execution.plan_maker import PlanMaker
 from teraio_lightning.execution.prefetcher import Prefetcher
 from teraio_lightning.execution.recompute import Recomputer
 from teraio_lightning.execution.recorder import Recorder
 from teraio_lightning.execution.step import RunningStep
 from teraio_lightning.memory.manager import MemoryManager
-from teraio_lightning.planning.plan import Plan
-from teraio_lightning.planning.trace import Trace
 
 _FEWEST_BATCHES_FOR_A_BATCH_PLAN = 4
 _NEVER = 1 << 30
@@ -28,15 +27,18 @@ class StepController:
         memory: MemoryManager,
         recomputer: Recomputer,
         new_recorder: Callable[[], Recorder],
-        make_plan: Callable[[Trace, bool], Plan],
+        planner: PlanMaker,
     ) -> None:
-        """`make_plan` is told whether the trace is of training."""
         self._step, self._memory = step, memory
         new_phase = partial(Phase, memory, recomputer, new_recorder)
-        self.training = new_phase(lambda trace: make_plan(trace, True), wait_until_steady=True)
+        self.training = new_phase(planner.plan, "the training step", wait_until_steady=True)
         # A long step takes long to profile, so meanwhile its batches follow the plan of one of them.
-        self._microbatch: Phase | None = new_phase(lambda trace: make_plan(trace, True))
-        self._new_evaluation = partial(new_phase, lambda trace: make_plan(trace, False))
+        self._microbatch: Phase | None = new_phase(
+            planner.plan, "one batch, to speed up the rest of profiling"
+        )
+        self._new_evaluation = partial(
+            new_phase, partial(planner.plan, training=False), "a batch of evaluation"
+        )
         self._evaluations: dict[Hashable, Phase] = {}
         self._evaluating: Phase | None = None
         self._unplanned = 0

@@ -61,7 +61,7 @@ class CudaLauncher(Launcher):
             return op.kernel(*args, **kwargs)
         except torch.OutOfMemoryError as error:
             if undo is None:
-                raise memory.budget.out_of_memory(op.name, compiled=op.compiled) from error
+                raise memory.budget.out_of_memory(op.name) from error
 
         def again() -> Any:
             undo()

@@ -3,28 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import NamedTuple
 
-from teraio_lightning.planning.measurement import Measurement
+from teraio_lightning.planning.measurement import LINK_FIELDS, Measurement
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.units import format_size
 
 _STEPS = 3  # running, all of which must be slow
 _TOLERANCE = 1.1
 _PATIENCE = 10.0  # seconds lost to stalls before planning again, which takes about as long; doubles each time
-_RATES = {
-    "SSD read": "ssd_read",
-    "SSD write": "ssd_write",
-    "host read": "host_link",
-    "host write": "host_link",
-}
-
-
-class Finding(NamedTuple):
-    """Why steps take longer than predicted."""
-
-    text: str
-    rates: dict[str, float]  # what the slow links reach, by their fields in `Machine`
 
 
 class Feedback:
@@ -32,48 +18,67 @@ class Feedback:
 
     def __init__(self) -> None:
         self._plan: Plan | None = None
-        self._slow: deque[Measurement] = deque(maxlen=_STEPS)
+        self._steps: deque[Measurement] = deque(maxlen=_STEPS)
         self._lost, self._patience = 0.0, _PATIENCE
-        self.finding: Finding | None = None  # of the first slow steps under the present plan
+        self._told: set[bool] = set()  # of steps that were slow, or were not
 
-    def note(self, plan: Plan, step: Measurement) -> Finding | None:
-        """Returns a finding when it is new."""
+    def note(self, plan: Plan, step: Measurement) -> Measurement | None:
+        """Returns a typical step once a few have run, and again if they turn slow."""
         if plan is not self._plan:  # the first step under a plan starts from another state
-            self._plan, self.finding, self._lost = plan, None, 0.0
-            self._slow.clear()
-        elif step.seconds <= plan.prediction.seconds * _TOLERANCE:
-            self._slow.clear()
-        else:
-            self._slow.append(step)
-            self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
-        if len(self._slow) < _STEPS:
+            self._plan, self._lost, self._told = plan, 0.0, set()
+            self._steps.clear()
             return None
-        new = self.finding is None
-        self.finding = _explain(plan, sorted(self._slow, key=lambda step: step.seconds)[_STEPS // 2])
-        return self.finding if new else None
+        self._steps.append(step)
+        if _is_slow(plan, step):
+            self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
+        if len(self._steps) < _STEPS or self._told & {True, slow := self._all_slow()}:
+            return None
+        self._told.add(slow)
+        return self._typical()
+
+    def untold(self) -> Measurement | None:
+        """For a run that ends before that."""
+        return self._typical() if self._steps and not self._told else None
 
     def take_rates(self) -> dict[str, float]:
         """What slow links reach, once planning again with that is worth its time."""
-        if len(self._slow) < _STEPS or self._lost < self._patience or self.finding is None:
+        if len(self._steps) < _STEPS or self._lost < self._patience or not self._all_slow():
             return {}
+        assert self._plan is not None
         self._lost, self._patience = 0.0, 2 * self._patience
-        return self.finding.rates
+        return _slow_links(self._plan, self._typical())
+
+    def _all_slow(self) -> bool:
+        return all(self._plan and _is_slow(self._plan, step) for step in self._steps)
+
+    def _typical(self) -> Measurement:
+        return sorted(self._steps, key=lambda step: step.seconds)[len(self._steps) // 2]
 
 
-def _explain(plan: Plan, step: Measurement) -> Finding:
-    expected, causes, rates = plan.prediction, [], dict[str, float]()
-    stalls_more = step.stall_seconds - expected.stall_seconds > (step.seconds - expected.seconds) / 2
-    for link, field in _RATES.items() if stalls_more else ():
-        rate, planned = step.rate(link), getattr(plan.machine, field)
-        if rate and rate * _TOLERANCE < planned:
-            rates[field] = min(rate, rates.get(field, rate))
-            causes.append(f"{link}s run at {format_size(rate)}/s, not {format_size(planned)}/s")
+def causes(plan: Plan, step: Measurement) -> list[str]:
+    """Why the step took longer than predicted, if it did."""
+    if not _is_slow(plan, step):
+        return []
+    expected, rates = plan.prediction, _slow_links(plan, step)
+    found = [
+        f"{link}s run at {format_size(rates[field])}/s, not {format_size(getattr(plan.machine, field))}/s"
+        for link, field in LINK_FIELDS.items()
+        if field in rates and step.rate(link) == rates[field]
+    ]
     busy, planned_busy = step.seconds - step.stall_seconds, expected.seconds - expected.stall_seconds
     if busy > planned_busy * _TOLERANCE:
-        causes.append(f"kernels and Python take {busy:.2f} s, not {planned_busy:.2f} s")
+        found.append(f"kernels and Python take {busy:.2f} s, not {planned_busy:.2f} s")
     if step.unplanned_fetches:
-        causes.append(f"{step.unplanned_fetches} tensors were fetched outside the plan")
-    if not causes:
-        causes.append(f"stalls take {step.stall_seconds:.2f} s, not {expected.stall_seconds:.2f} s")
-    text = f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s: {'; '.join(causes)}"
-    return Finding(text, rates)
+        found.append(f"{step.unplanned_fetches} tensors were fetched outside the plan")
+    return found or [f"stalls take {step.stall_seconds:.2f} s, not {expected.stall_seconds:.2f} s"]
+
+
+def _is_slow(plan: Plan, step: Measurement) -> bool:
+    return step.seconds > plan.prediction.seconds * _TOLERANCE
+
+
+def _slow_links(plan: Plan, step: Measurement) -> dict[str, float]:
+    """Only where stalls explain most of the delay."""
+    expected = plan.prediction
+    stalls_more = step.stall_seconds - expected.stall_seconds > (step.seconds - expected.seconds) / 2
+    return step.slow_links(plan.machine) if stalls_more else {}

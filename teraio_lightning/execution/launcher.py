@@ -53,8 +53,6 @@ class Launcher(ABC):
             grown = sum(record.size for record in outputs)
             self._last_growth[op.name] = max(grown, self._last_growth[op.name] * 15 // 16)
         self._memory.account(outputs)
-        if op.compiled and self._registry.resident > self._memory.budget.total:
-            self._memory.budget.exceeded_by_compiled_code = True
 
     def run_unrecorded(self, op: Operator, args: Any, kwargs: Any) -> Any:
         """Runs an operator that writes nothing, under the budget but outside any trace."""

@@ -13,9 +13,10 @@ _SHORTEST_STALL = 2e-5  # two stamps are that far apart with nothing between the
 
 
 class Meter:
-    """Owns the totals as they stood when the step began."""
+    """Owns the totals as they stood when the step began, and holds steps to the cap on writes."""
 
-    def __init__(self, memory: MemoryManager) -> None:
+    def __init__(self, memory: MemoryManager, write_cap: float | None) -> None:
+        self._write_cap = write_cap
         self._registry, self._store, self._counters = memory.registry, memory.store, memory.counters
         self._start, self._before = time.perf_counter(), self._totals()
         self._unfinished: list[tuple[str, Any, Any, int]] = []  # copies that reach into the next step
@@ -38,6 +39,10 @@ class Meter:
                 self._unfinished.append(entry)
             elif end - start > _SHORTEST_STALL or entry[0] != STALL:
                 log.append((entry[0], max(start, self._start), max(end, self._start), entry[3]))
+        if self._write_cap:
+            written, now = self._totals()[1] - self._before[1], time.perf_counter()
+            time.sleep(max(self._start + written / self._write_cap - now, 0))
+            log.append((STALL, now, time.perf_counter(), 0))
         spans = tuple(
             Span(name, start - self._start, end - self._start, size) for name, start, end, size in log
         )

@@ -12,6 +12,7 @@ from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.trace import Trace
+from teraio_lightning.planning.variations import with_largest_batch_throughout
 from teraio_lightning.tracking.record import StorageRecord
 
 _MOST_UNSTEADY_STEPS = 3
@@ -30,13 +31,14 @@ class Phase:
         memory: MemoryManager,
         recomputer: Recomputer,
         new_recorder: Callable[[], Recorder],
-        make_plan: Callable[[Trace], Plan],
+        make_plan: Callable[[Trace, str], Plan],
+        name: str,
         *,
         wait_until_steady: bool = False,
     ) -> None:
         self._memory, self._recomputer = memory, recomputer
         self._new_recorder, self._make_plan = new_recorder, make_plan
-        self._wait_until_steady = wait_until_steady
+        self._wait_until_steady, self._name = wait_until_steady, name
         self.prefetcher: Prefetcher | None = None
         self.recorder: Recorder | None = None
         self.trace: Trace | None = None
@@ -81,7 +83,13 @@ class Phase:
         if self._best is None or self._to_record or not may_freeze:
             return False
         (trace, records, _), self._best = self._best[0], None
-        self.follow(trace, self._make_plan(trace), records)
+        cause = (
+            "the usable memory has changed"
+            if self._memory_has_changed()
+            else "its operators or sizes have changed"
+        )
+        reason = f"{self._name} again, since {cause}" if self.plan else self._name
+        self.follow(trace, self._make_plan(trace, reason), records)
         return True
 
     def follow(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
@@ -95,7 +103,7 @@ class Phase:
         trace = self.trace
         assert trace is not None and self.prefetcher is not None
         records = [self.prefetcher.matcher.record_in(slot) for slot in range(len(trace.tensors))]
-        self.follow(trace, self._make_plan(trace), records)
+        self.follow(trace, self._make_plan(trace, f"{self._name} again, for the measured rates"), records)
 
     def _memory_has_changed(self) -> bool:
         """Untracked tensors, other streams' pools and other processes take from what a plan may use."""
@@ -116,7 +124,8 @@ class Phase:
 
     def _consider(self, recording: Recording) -> None:
         """Keeps the most demanding step, since its plan also serves the smaller ones."""
-        trace = recording.trace
+        trace = with_largest_batch_throughout(recording.trace)
+        recording = recording._replace(trace=trace)
         demand = Lifetimes(trace).plain.peak_demand
         if self._best and _outline(self._best[0].trace) == _outline(trace):
             pairs = zip(trace.ops, self._best[0].trace.ops, strict=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
+from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine, Plan
@@ -22,45 +24,53 @@ _SAME_MEMORY = 0.05
 class PlanMaker:
     """Owns the measurement of the host link, and the room that planning needs."""
 
-    def __init__(self, memory: MemoryManager, log: Callable[[str], object], *, recompute: bool) -> None:
-        self._memory, self._budget, self._log, self._recompute = memory, memory.budget, log, recompute
-        self.rates: dict[
-            str, float
-        ] = {}  # what training has shown links to reach, by their fields in `Machine`
+    def __init__(self, memory: MemoryManager, log: Callable[[str], object], config: TeraIOConfig) -> None:
+        self._memory, self._budget, self._log = memory, memory.budget, log
+        self._recompute, self._write_cap = config.recompute, config.write_cap
+        # What training has shown links to reach, by their fields in `Machine`.
+        self.rates: dict[str, float] = {}
 
-    def plan(self, trace: Trace, training: bool = True) -> Plan:
+    def plan(self, trace: Trace, reason: str, *, training: bool = True) -> Plan:
+        """`reason` follows "planning" in the log."""
         memory, limit = self._memory, self._budget.limit
-        if Lifetimes(trace).plain.peak_demand <= limit:
+        demand = Lifetimes(trace).plain.peak_demand
+        if demand <= limit:
             # A model that fits must cause no traffic, not even to measure a drive.
             return make_plan(trace, Machine(limit, 1.0, 1.0))
-        machine = self._machine()
-        self._log(f"planning {len(trace.ops):,} operators")
+        machine = self._machine(demand)
+        self._log(f"planning {reason} ({len(trace.ops):,} operators)")
         if memory.device.reads_host:  # the planner works in the memory that the budget is for
             memory.try_to_make_room(min(self._budget.total // 4, _PLANNER_MEMORY))
             if memory.device.cache:
                 memory.device.cache.shrink_to(0)
             memory.device.trim()
         memory.defragment()
-        return make_plan(trace, machine, recompute=self._recompute and training)
+        start, plan = time.perf_counter(), make_plan(trace, machine, recompute=self._recompute and training)
+        share = plan.prediction.share_of_ideal
+        self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
+        return plan
 
     def still_suits(self, plan: Plan) -> bool:
         """Whether a stored plan is what planning would give now."""
         if not plan.moves and not plan.recipes:
             return plan.prediction.demand <= self._budget.limit
-        now, then = self._machine(), plan.machine
+        now, then = self._machine(plan.prediction.demand), plan.machine
         return (
             0 <= now.memory - then.memory <= now.memory * _SAME_MEMORY
             and abs(now.host_memory - then.host_memory) <= now.host_memory * _SAME_MEMORY
-            and (now.ssd_read, now.ssd_write) == (then.ssd_read, then.ssd_write)
+            and (now.ssd_read, now.ssd_write, now.write_cap)
+            == (then.ssd_read, then.ssd_write, then.write_cap)
             and (self._recompute or not plan.recipes)
             and not plan.delays
         )
 
-    def _machine(self) -> Machine:
+    def _machine(self, demand: int) -> Machine:
         store = self._memory.store
         host = int(store.host.capacity * _PLANNED_HOST_SHARE)
         link = self._host_link if host else 1.0
-        return replace(Machine(self._budget.limit, *store.share_of_speed(), host, link), **self.rates)  # type: ignore[arg-type]
+        read, write = store.share_of_speed(volume=demand - self._budget.limit - host)
+        machine = Machine(self._budget.limit, read, write, host, link, self._write_cap)
+        return replace(machine, **self.rates)  # type: ignore[arg-type]
 
     @cached_property
     def _host_link(self) -> float:

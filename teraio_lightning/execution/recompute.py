@@ -1,7 +1,7 @@
 """Drops activations and makes them again by running their operators once more.
 
 Only operators are replayed, never Python, and only while their inputs are unchanged: before anything
-that a recipe relies on is written, every dropped tensor is brought back. Writes are followed only for
+that a recipe relies on is written, its tensor is brought back. Writes are followed only for
 storages that can be offloaded, so a recipe keeps its own copy of any other.
 """
 
@@ -60,6 +60,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     random_state: torch.Tensor | None
     settings: list[Any]
+    sources: set[StorageRecord]  # of its inputs, and of the calls that make those
 
 
 class Origin(NamedTuple):
@@ -80,7 +81,7 @@ class Recomputer:
         self._launcher, self._pins, self._counters = launcher, memory.pins, memory.counters
         self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
         self.origins: dict[StorageRecord, Origin] = {}
-        self.sources: set[StorageRecord] = set()  # before one is written, `restore_all` must run
+        self.sources: set[StorageRecord] = set()  # before one is written, `before_write` must run
         self._residency.on_death.append(self._forget)
         memory.recompute = self._restore
 
@@ -88,12 +89,15 @@ class Recomputer:
         """Notes a call that is about to run. Inputs whose slot is in `kept` are its sources."""
         if not op.replayable or self._pins.scope:
             return None
+        sources: set[StorageRecord] = set()
         try:
-            templates = self._template(args, kept), {k: self._template(v, kept) for k, v in kwargs.items()}
+            positional, named = self._template((args, tuple(kwargs.values())), kept, sources)
         except _Uncapturable:
             return None
+        self.sources |= sources
         random_state = self._device.rng_state() if op.random else None
-        return Call(op, *templates, random_state, [read() for read, _ in _SETTINGS])
+        settings = [read() for read, _ in _SETTINGS]
+        return Call(op, positional, dict(zip(kwargs, named, strict=True)), random_state, settings, sources)
 
     def attach(self, call: Call, result: Any, outputs: list[StorageRecord]) -> None:
         for index, leaf in enumerate(tree_leaves(result)):
@@ -110,7 +114,7 @@ class Recomputer:
         storage, record = self._residency.track_dropped(storage_of(like).nbytes())
         allocate = describe(torch.ops.aten.empty_strided.default)
         settings = [read() for read, _ in _SETTINGS]
-        call = Call(allocate, [list(like.shape), list(like.stride())], options, None, settings)
+        call = Call(allocate, [list(like.shape), list(like.stride())], options, None, settings, set())
         self.origins[record] = Origin(call, 0)
         return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
 
@@ -125,8 +129,11 @@ class Recomputer:
         self.origins.pop(record, None)
 
     def before_write(self, records: list[StorageRecord]) -> None:
-        if not self.sources.isdisjoint(records):
-            self.restore_all()
+        if changing := self.sources.intersection(records):
+            for record, origin in list(self.origins.items()):
+                if record in changing or not changing.isdisjoint(origin.call.sources):
+                    self.keep(record)
+            self.sources -= changing
 
     def restore_all(self) -> None:
         """Ends every recipe. An empty tensor that was never used relies on nothing, and stays as it is."""
@@ -135,21 +142,29 @@ class Recomputer:
         self.sources.clear()
 
     def _restore(self, record: StorageRecord) -> None:
-        if (storage := record()) is None:
+        """With the other results of its call that were dropped."""
+        if record() is None:
             return
+        call, made = self.origins[record].call, dict[int, list[Any]]()
         with raw_kernels():
-            contents = self._evaluate(self.origins[record], {})
-        self._residency.refill(record, self._registry.records[id(contents)])
-        del self.origins[record]
-        self._counters.recomputed_bytes += storage.nbytes()
+            self._evaluate(self.origins[record], made)
+        results = made[id(call)]
+        together = self.origins.items() if len(results) > 1 else [(record, self.origins[record])]
+        for result, origin in [
+            pair for pair in together if pair[1].call is call and pair[0].state is DROPPED
+        ]:
+            if (alive := result()) is not None:
+                self._residency.refill(result, self._registry.records[id(storage_of(results[origin.leaf]))])
+                del self.origins[result]
+                self._counters.recomputed_bytes += alive.nbytes()
 
     def _forget(self, record: StorageRecord) -> None:
         self.origins.pop(record, None)
         self.sources.discard(record)
 
-    def _template(self, value: Any, kept: Container[int | None]) -> Any:
+    def _template(self, value: Any, kept: Container[int | None], sources: set[StorageRecord]) -> Any:
         if isinstance(value, (list, tuple)):
-            return [self._template(item, kept) for item in value]
+            return [self._template(item, kept, sources) for item in value]
         if not isinstance(value, torch.Tensor):
             return value
         if (
@@ -166,9 +181,10 @@ class Recomputer:
             raise _Uncapturable
         source: Storage | Origin
         if record.offloadable or record in self.origins:
-            self.sources.add(record)
+            sources.add(record)
         if record in self.origins and record.slot not in kept:
             source = self.origins[record]
+            sources |= source.call.sources
         elif record.offloadable:
             source = storage
         elif record.size <= _LARGEST_COPIED_SOURCE:  # an array, a pointer or another thread may write to it

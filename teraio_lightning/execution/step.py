@@ -14,6 +14,7 @@ class RunningStep:
 
     recorders: list[Recorder] = field(default_factory=list)
     prefetcher: Prefetcher | None = None
+    rows: int | None = None  # of the running batch, if there is one; 0 if that is not known
     updating: bool = False  # failures wait meanwhile, so that no checkpoint holds half an optimizer step
     interruption: BaseException | None = None  # a Ctrl-C that waits
     operators: int = 0  # the user's so far, however many each of them became

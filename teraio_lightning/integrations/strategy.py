@@ -45,6 +45,7 @@ class OffloadingStrategy(ParallelStrategy):
         offload_dirs: Directories | Mapping[int, Directories] | None = None,
         host_memory: Size | None = None,
         ssd_bandwidth: Size | None = None,
+        max_ssd_writes: Size | None = None,
         min_tensor_size: Size | None = None,
         profile_steps: int | None = None,
         profile_epochs: int | None = None,
@@ -64,6 +65,7 @@ class OffloadingStrategy(ParallelStrategy):
             host_memory: Size of the host RAM tier, per rank. Default: half the free RAM, divided among
                 local ranks, on CUDA; none on CPU.
             ssd_bandwidth: Cap in bytes a second, in each direction, per rank. Default: none.
+            max_ssd_writes: Cap on what is written to SSD in a day, per rank: "10TB/day". Default: none.
             min_tensor_size: Smaller storages stay resident. Default: 1 MiB.
             profile_steps: Profile at least this many optimizer steps. Default: the fewest that do.
             profile_epochs: Profile this many epochs instead.

@@ -5,13 +5,12 @@ from __future__ import annotations
 from teraio_lightning.devices import Device
 from teraio_lightning.errors import BudgetError
 from teraio_lightning.tracking.registry import StorageRegistry
-from teraio_lightning.units import MIB, format_size, round_up
+from teraio_lightning.units import format_size
 
 UNLIMITED = 1 << 62
 SLICE = 1 / 16  # of the budget: the most that one part of a split operator or update touches
 
 _CACHE_HEADROOM = 2 / 3  # for the CPU's caching allocator; the rest is for malloc's free blocks
-_SUGGESTION_MARGIN = 1.1
 
 
 class Budget:
@@ -23,8 +22,7 @@ class Budget:
         self.slice_size = int(total * SLICE)
         self.overhead = 0  # the most untracked memory since the last step began
         self._step_overhead = 0  # and since this one did
-        self.needed = 0  # the most that one operator needed, where that exceeded the total
-        self.exceeded_by_compiled_code = False
+        self.needed = 0  # by the running operator, if that exceeds the total
 
     def update(self, incoming: int, *, offloading: bool) -> None:
         """Asks the device what else takes memory. `incoming` bytes are about to be allocated."""
@@ -51,27 +49,16 @@ class Budget:
     def lift(self) -> None:
         self.limit = UNLIMITED
 
-    def check(self) -> None:
-        """Raises if an operator exceeded the budget. After a whole step, the advice covers all of them."""
-        if not self.needed:
-            return
-        small = sum(record.size for record in self._registry.records.values() if not record.offloadable)
-        enough = round_up(int((self.needed + small) * _SUGGESTION_MARGIN), MIB)
-        advice = f'Set memory_budget="{enough // MIB}MiB" or more'
-        if small > self.total / 4:
-            advice += f", or lower min_tensor_size: {format_size(small)} is in tensors too small to move"
-        if self.exceeded_by_compiled_code:
-            advice += ", or compile the model's blocks one by one: a compiled graph is one operator"
-        needed, self.needed = self.needed, 0
-        raise BudgetError(
-            f"memory_budget is {format_size(self.total)}, but one operator needs {format_size(needed)} "
-            f"in memory at once. {advice}."
-        )
-
-    def out_of_memory(self, what: str, *, compiled: bool = False) -> BudgetError:
-        advice = " Compile the model's blocks one by one instead." if compiled else ""
-        return BudgetError(
+    def out_of_memory(self, what: str) -> BudgetError:
+        return self.error(
             f"{what} ran out of memory within memory_budget={format_size(self.total)}, "
             f"with {format_size(self._registry.resident)} of tensors resident. "
-            f"Raise memory_budget, or use smaller batches and accumulate_grad_batches.{advice}"
+            "Raise memory_budget, or use smaller batches and accumulate more of them."
         )
+
+    def error(self, message: str) -> BudgetError:
+        """Tools that search for a batch size know running out of memory by PyTorch's words for it."""
+        words = (
+            "DefaultCPUAllocator: can't allocate memory" if self._device.reads_host else "CUDA out of memory"
+        )
+        return BudgetError(f"{words}. {message}")

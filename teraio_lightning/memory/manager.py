@@ -140,7 +140,7 @@ class MemoryManager:
             self.after_allocation(record.size)
 
     def make_room(self, size: int) -> None:
-        """If nothing more can leave, the budget is exceeded, and `Budget.check` raises later."""
+        """If nothing more can leave, the budget is exceeded, and `Budget.needed` says by how much."""
         registry, residency = self.registry, self.residency
         while (excess := registry.resident + size - self.budget.limit) > 0:
             if residency.free_one():

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 
 from teraio_lightning.errors import OffloadError
+from teraio_lightning.memory.checksum import checksum, has_checksum
 from teraio_lightning.memory.layout import Layout
 from teraio_lightning.storage.store import Copy, Store
 from teraio_lightning.torch_private import Storage, address_of, storage_at, swap_memory, tensor_count
@@ -65,6 +66,7 @@ class Residency:
         if (storage := record()) is None:
             return False
         self._start_offloading()
+        self._check_copies(record)
         self._spare_copies.pop(record, None)
         copy = None
         if not to_host and self.writable:
@@ -148,11 +150,35 @@ class Residency:
 
     def mark_dirty(self, record: StorageRecord) -> None:
         """The contents are about to change: in memory, or else in the copy that the storage maps."""
+        record.checksum, record.exposed = None, False
         if record.state is EVICTED and not record.host_copy:
             return
         if record.state is not EVICTED:
             self._release_host_copy(record)
         self._release_ssd_copy(record)
+
+    def expose(self, record: StorageRecord) -> None:
+        """Unseen code may change this resident storage. A weight keeps its copies unless that happens."""
+        storage, has_copy = record(), record.ssd_copy or record.host_copy
+        if (
+            has_copy
+            and record.is_weight
+            and storage is not None
+            and not (record.skew or record.on_side_stream)
+        ):
+            if record.checksum is None:
+                record.checksum = checksum(storage)
+            record.exposed = True
+            if record.checksum is not None:
+                return
+        self.mark_dirty(record)
+
+    def _check_copies(self, record: StorageRecord) -> None:
+        if record.exposed and (storage := record()) is not None:
+            assert record.checksum is not None
+            if record.on_side_stream or not has_checksum(storage, record.checksum):
+                self.mark_dirty(record)
+            record.exposed = False
 
     def _release_ssd_copy(self, record: StorageRecord) -> None:
         if record.ssd_copy:
@@ -229,8 +255,10 @@ class Residency:
 
     def exchange(self, first: StorageRecord, second: StorageRecord) -> None:
         """Swaps the contents of two live storages of one size, wherever those are."""
-        self.cancel(first)
-        self.cancel(second)
+        for record in (first, second):
+            self.cancel(record)
+            self._check_copies(record)
+            record.version, record.checksum = record.version + 1, None
         ours, theirs = first(), second()
         assert ours is not None and theirs is not None
         if first.on_side_stream or second.on_side_stream:
@@ -322,7 +350,7 @@ class Residency:
         self._note_freed(record)
         if record.buffer is not None and self._device.cache:
             self._device.cache.add(record.buffer, record.size)
-        record.buffer = None
+        record.buffer = record.checksum = None
 
     def _allocate(self, size: int, skew: int) -> Storage:
         memory = self._device.allocate(size + skew)

@@ -70,8 +70,9 @@ class Operator:
 
     __slots__ = (
         "async_flag", "changes_elements", "collective", "compiled", "func", "hides_oom", "in_place",
-        "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form", "per_tensor",
-        "quick", "random", "repeatable", "replayable", "shape_only", "simple", "uninitialized", "written",
+        "is_cast", "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form", "per_tensor",
+        "quick", "random", "repeatable", "replayable", "shape_only", "simple", "spares_inputs", "spares_weights",
+        "uninitialized", "written",
         "written_unless_scaled",
     )  # fmt: skip
 
@@ -83,6 +84,7 @@ class Operator:
         builtin = namespace in ("aten", "profiler")
         tags = func.tags if schema else ()
         self.is_view = builtin and base in _VIEWS
+        self.is_cast = builtin and base == "_to_copy"
         self.shape_only = builtin and base in _SHAPE_ONLY
         self.per_tensor = builtin and base.startswith(_PER_TENSOR_PREFIXES)
         self.out_form: tuple[Callable[..., Any], str] | None = None  # a kernel, and its result's keyword
@@ -95,6 +97,7 @@ class Operator:
         self.async_flag = [*names, "async_op"].index("async_op")  # its position, if it has one
         # Any input may be changed: compiled regions have no schema, and those of c10d are incomplete.
         self.opaque = schema is None or namespace == "c10d"
+        self.spares_inputs = self.spares_weights = False  # unless its graph shows otherwise
         self.written: tuple[tuple[int, str], ...] = tuple(
             (position, argument.name)
             for position, argument in enumerate(schema.arguments if schema else ())

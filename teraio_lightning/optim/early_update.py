@@ -22,14 +22,14 @@ from teraio_lightning.dispatch.runner import OperatorRunner
 from teraio_lightning.execution.recorder import Recorder
 from teraio_lightning.operators.facts import Operator
 from teraio_lightning.planning.early_update import COPY_FOR_UPDATE
-from teraio_lightning.torch_private import FakeTensor, raw_kernels, storage_of, tree_leaves
+from teraio_lightning.torch_private import raw_kernels, storage_of, tree_leaves
 from teraio_lightning.tracking.record import StorageRecord
 
 Group = dict[str, Any]
 
 # They have the most state to move, and never change a gradient.
 _OPTIMIZERS = (optim.Adam, optim.AdamW)
-_PLAIN = (Tensor, torch.nn.Parameter, FakeTensor)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _copy_all(*tensors: Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -50,8 +50,11 @@ _FILE = TypeAdapter(StoredPlan)
 def save_plan(path: Path, stored: StoredPlan) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    left_out: dict[str, Any] = {"measured": {"ooms", "cache_flushes"}}
+    if stored.plan.machine.write_cap is None:
+        left_out["plan"] = {"uncapped_seconds": True, "machine": {"write_cap"}}
     try:
-        partial.write_bytes(_FILE.dump_json(stored, exclude={"measured": {"ooms", "cache_flushes"}}))
+        partial.write_bytes(_FILE.dump_json(stored, exclude=left_out))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -109,7 +112,13 @@ def _check_plan(trace: Trace, plan: Plan) -> None:
     machine = plan.machine
     if not all(
         0 < rate < math.inf
-        for rate in (machine.memory, machine.ssd_read, machine.ssd_write, machine.host_link)
+        for rate in (
+            machine.memory,
+            machine.ssd_read,
+            machine.ssd_write,
+            machine.host_link,
+            machine.write_cap or 1,
+        )
     ):
         raise ValueError("its machine has no memory or bandwidth")
     if not 0 < plan.prediction.seconds < _LARGEST_NUMBER or not 0 < plan.bound_seconds < _LARGEST_NUMBER:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,6 +46,7 @@ class Workload:
     dormant: int  # bytes that the step never uses: they can leave once and stay away
     peak_demand: int  # with everything resident
     recomputed: int
+    batch_starts: tuple[int, ...]
 
 
 def spread(length: int, first: Ints, stop: Ints, amount: Ints) -> Ints:
@@ -88,20 +90,24 @@ class Lifetimes:
     def workload(self, recipes: Sequence[Recipe]) -> Workload:
         length, ops = len(self.seconds), self.trace.ops
         seconds, dies, scratch = self.seconds.copy(), self.dies.copy(), np.zeros(length, np.int64)
+        together: dict[tuple[int, tuple[int, ...]], int] = defaultdict(int)  # results of one operator
         for recipe in recipes:
-            seconds[recipe.until] += sum(ops[index].seconds for index in recipe.ops)
-            made = sum(self.size[tensor] for index in recipe.ops for tensor in ops[index].outputs)
-            scratch[recipe.until] = max(scratch[recipe.until], made - self.size[recipe.tensor])
+            together[recipe.until, recipe.ops] += int(self.size[recipe.tensor])
+        for (until, replayed), size in together.items():
+            seconds[until] += sum(ops[index].seconds for index in replayed)
+            made = sum(self.size[tensor] for index in replayed for tensor in ops[index].outputs)
+            scratch[until] = max(scratch[until], made - size)
+        for recipe in recipes:
             for source in recipe.sources:
                 if dies[source] >= 0:
                     dies[source] = max(dies[source], recipe.until)
-        dropped, after, until = (np.array([r[field] for r in recipes], np.int64) for field in range(3))
+        dropped, after, due = (np.array([r[field] for r in recipes], np.int64) for field in range(3))
         source, recipe_of = _flatten([recipe.sources for recipe in recipes])
-        reads = np.concatenate([self._reads, [source, until[recipe_of]]], axis=1)
-        writes = np.concatenate([self._writes, [dropped, until]], axis=1)
+        reads = np.concatenate([self._reads, [source, due[recipe_of]]], axis=1)
+        writes = np.concatenate([self._writes, [dropped, due]], axis=1)
         periods = self._periods(reads, writes, dies)
         free = np.isin(periods.tensor * length + periods.start, dropped * length + after)
-        absent = spread(length, after + 1, until, self.size[dropped])
+        absent = spread(length, after + 1, due, self.size[dropped])
         return Workload(
             trace=self.trace,
             seconds=seconds,
@@ -110,6 +116,7 @@ class Lifetimes:
             dormant=int(self.size[self.dormant].sum()),
             peak_demand=int(self.demand(np.ones(len(self.size), bool)).max()),
             recomputed=int(self.size[dropped].sum()),
+            batch_starts=self.trace.batch_starts,
         )
 
     def _periods(self, reads: Ints, writes: Ints, dies: Ints) -> Periods:

@@ -21,6 +21,7 @@ class Machine:
     ssd_write: float
     host_memory: int = 0
     host_link: float = 1.0
+    write_cap: float | None = None  # on the SSD's mean rate of writing
 
 
 class Move(NamedTuple):
@@ -62,6 +63,10 @@ class Prediction:
     def share_of_ideal(self) -> float:
         return self.ideal_seconds / self.seconds if self.seconds else 1.0
 
+    @property
+    def recompute_seconds(self) -> float:
+        return max(self.seconds - self.stall_seconds - self.ideal_seconds, 0)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -74,6 +79,7 @@ class Plan:
     bound_seconds: float  # no plan for this trace and machine is faster
     early_slices: tuple[int, ...] = ()  # of the update, which run during backward
     delays: tuple[Delay, ...] = ()  # only in stored plans; training plans such a step again
+    uncapped_seconds: float | None = None  # of a step, if the cap on writes made a difference
 
     def reordered(self, trace: Trace) -> Trace:
         """The trace with its update moved, to which `moves` and `recipes` refer."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -15,26 +16,30 @@ from teraio_lightning.planning import recompute as recomputation
 from teraio_lightning.planning.early_update import movable_slices, with_early_slices
 from teraio_lightning.planning.lifetimes import Lifetimes, Workload
 from teraio_lightning.planning.plan import Machine, Plan, Recipe
-from teraio_lightning.planning.relaxation import RECOMPUTE, Relaxation
+from teraio_lightning.planning.relaxation import RECOMPUTE, WRITE_PRICE, Relaxation
 from teraio_lightning.planning.schedule import (
     Schedule,
     from_moves,
     least_memory,
     make_fit,
     to_moves,
+    working_set,
 )
 from teraio_lightning.planning.simulator import Outcome, simulate
 from teraio_lightning.planning.timing import time_reads
 from teraio_lightning.planning.trace import Trace
 
-# In the order tried: the share of memory that the LP relaxation leaves unused, and the reads' slack.
-_ROUNDINGS = ((0.04, 0.01), (0.1, 0.01), (0.015, 0.0), (0.065, 0.1), (0.2, 0.0), (0.0, 0.05))
-# Likewise: that share while recipes are chosen, and the share that recipes which need each other may fill.
-_RECOMPUTINGS = ((0.1, 0.2), (0.1, 0.1), (0.04, 0.2), (0.18, 0.1))
-_SIMULATED_OPS = 150_000  # long steps get fewer tries, and vary less between them
+# In the order tried: the shares of memory and of link time that the LP leaves unused, and the reads' slack.
+_ROUNDINGS = (
+    *((0.04, 0.1, 0.01), (0.04, 0.0, 0.01), (0.1, 0.0, 0.01), (0.015, 0.0, 0.0)),
+    *((0.065, 0.05, 0.1), (0.2, 0.0, 0.0), (0.0, 0.0, 0.05)),
+)
+# Likewise: those two while recipes are chosen, and the share that recipes which need each other may fill.
+_RECOMPUTINGS = ((0.1, 0.15, 1.0), (0.1, 0.0, 0.2), (0.1, 0.3, 1.0))
+_SIMULATED_OPS = 120_000  # long steps get fewer tries, and vary less between them
+_ROUGH_SAMPLES = 96
 _CLOSE_ENOUGH = 1.0005  # times the bound
 _CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
-_EQUALLY_FAST = 1.0005
 _WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
 
 
@@ -50,11 +55,11 @@ class _Candidate(NamedTuple):
     def seconds(self) -> float:
         return self.outcome.prediction.seconds
 
-    def beats(self, other: _Candidate) -> bool:
-        if max(self.seconds, other.seconds) > min(self.seconds, other.seconds) * _EQUALLY_FAST:
-            return self.seconds < other.seconds
-        ours, theirs = (sum(c.outcome.prediction.ssd_written.values()) for c in (self, other))
-        return ours * _EQUALLY_FAST < theirs
+    def cost(self, machine: Machine) -> float:
+        """Its time, and the price of the drive's wear."""
+        return (
+            self.seconds + WRITE_PRICE * sum(self.outcome.prediction.ssd_written.values()) / machine.ssd_write
+        )
 
 
 class _Approach:
@@ -91,7 +96,7 @@ class _Approach:
                 break
             if (candidate := next(self._candidates, None)) is None:
                 break
-            if candidate.beats(best):
+            if candidate.cost(self._machine) < best.cost(self._machine):
                 best = candidate
         return best
 
@@ -107,17 +112,17 @@ class _Approach:
 
     def _with_recipes(self) -> Iterator[_Candidate]:
         """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
-        machine, sizes, searches = self._machine, self._workload.periods.size, []
-        for reserve, largest_group in _RECOMPUTINGS:
-            chosen = np.flatnonzero(
-                self._relaxation.choose(reserve * machine.memory).fates == RECOMPUTE
-            ).tolist()
-            chosen.sort(key=lambda index: self._costs[index] / sizes[index])
-            wanted = map(self._recipes.__getitem__, chosen)
-            recipes = recomputation.combine(
-                self._lifetimes.trace, wanted, int(largest_group * machine.memory)
+        machine, trace, searches = self._machine, self._lifetimes.trace, []
+        sizes = self._workload.periods.size
+        for reserve, margin, largest_group in _RECOMPUTINGS:
+            fates = self._relaxation.choose(reserve, margin).fates
+            chosen = recomputation.all_or_none(
+                trace, self._recipes, set(np.flatnonzero(fates == RECOMPUTE).tolist())
             )
-            workload = self._lifetimes.workload(recipes)
+            cheapest_first = sorted(chosen, key=lambda index: (self._costs[index] / sizes[index], index))
+            workload, recipes = self._fitting(
+                [self._recipes[index] for index in cheapest_first], int(largest_group * machine.memory)
+            )
             search = self._roundings(workload, recipes, Relaxation(workload, machine))
             yield (first := next(search))
             searches.append((first.seconds, search))
@@ -125,14 +130,26 @@ class _Approach:
         for candidates in zip(*(search for _, search in searches), strict=True):
             yield from candidates
 
+    def _fitting(self, wanted: list[Recipe], largest_group: int) -> tuple[Workload, tuple[Recipe, ...]]:
+        """Gives up the dearest recipe wherever recipes need more memory at once than there is."""
+        while True:
+            recipes = recomputation.combine(self._lifetimes.trace, wanted, largest_group)
+            workload = self._lifetimes.workload(recipes)
+            crowded = set(np.flatnonzero(working_set(workload) > self._machine.memory).tolist())
+            due = {recipe.tensor: recipe.until for recipe in recipes if recipe.until in crowded}
+            dearest = set({due[r.tensor]: r.tensor for r in wanted if r.tensor in due}.values())
+            if not dearest:
+                return workload, recipes
+            wanted = [recipe for recipe in wanted if recipe.tensor not in dearest]
+
     def _roundings(
         self, workload: Workload, recipes: tuple[Recipe, ...], relaxation: Relaxation
     ) -> Iterator[_Candidate]:
         machine = self._machine
         first, *others = _ROUNDINGS
         # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
-        for reserve, slack in (first, *(sorted(others, key=sum) if recipes else others)):
-            choice = relaxation.choose(reserve * machine.memory)
+        for reserve, margin, slack in (first, *(sorted(others, key=sum) if recipes else others)):
+            choice = relaxation.choose(reserve, margin)
             schedule = time_reads(
                 workload, machine, make_fit(workload, machine, choice.fates), choice.durations, slack
             )
@@ -154,7 +171,14 @@ def _without_collection() -> Iterator[None]:
 @_without_collection()
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
     lifetimes = Lifetimes(trace)
-    workload = lifetimes.plain
+    free = _plan(lifetimes, replace(machine, write_cap=None), recompute)
+    if sum(free.prediction.ssd_written.values()) <= free.prediction.seconds * (machine.write_cap or inf):
+        return replace(free, machine=machine)
+    return replace(_plan(lifetimes, machine, recompute), uncapped_seconds=free.prediction.seconds)
+
+
+def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
+    trace, workload = lifetimes.trace, lifetimes.plain
     if workload.demand.max() <= machine.memory:
         nothing = from_moves(workload, ())
         return Plan(machine, (), (), simulate(workload, machine, nothing).prediction, trace.seconds)
@@ -198,9 +222,15 @@ def _fastest(approaches: list[_Approach]) -> tuple[_Approach, _Candidate]:
     return chosen, best
 
 
-def least_seconds(trace: Trace, machine: Machine, *, recompute: bool = True) -> float:
-    """No plan's step is faster."""
-    return _approaches(Lifetimes(trace), machine, recompute)[1]
+def rough_seconds(
+    lifetimes: Lifetimes, machine: Machine, *, recompute: bool = True, more_batches: int = 0
+) -> float:
+    """A coarse bound, for comparing set-ups; infinite if one cannot fit. See `Folding` for `more_batches`."""
+    workload = lifetimes.plain
+    if least_memory(workload) > machine.memory:
+        return inf
+    costs = recomputation.costs(workload.trace, recomputation.candidates(workload)) if recompute else {}
+    return Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES).bound()
 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 
 import highspy
@@ -21,7 +21,6 @@ class Program:
         self._rows: list[tuple[float, float]] = []
         self._columns: list[dict[int, float]] = []
         self._costs: list[float] = []
-        self._uppers: list[float] = []
         self._warm = False
 
     def row(
@@ -32,10 +31,9 @@ class Program:
         self._rows.append((lower, upper))
         return len(self._rows) - 1
 
-    def column(self, entries: Mapping[int, float], cost: float = 0, upper: float = math.inf) -> int:
+    def column(self, entries: Mapping[int, float], cost: float = 0) -> int:
         self._columns.append({row: value for row, value in entries.items() if value})
         self._costs.append(cost)
-        self._uppers.append(upper)
         return len(self._columns) - 1
 
     def add_costs(self, extra: Mapping[int, float]) -> None:
@@ -43,9 +41,8 @@ class Program:
         self._solver.changeColsCost(len(extra), np.array(list(extra), np.int32), costs)
         self._warm = self._warm and not extra
 
-    def set_lower(self, rows: Sequence[int], lowers: Floats) -> None:
-        for row, lower in zip(rows, lowers.tolist(), strict=True):
-            self._solver.changeRowBounds(row, lower, self._rows[row][1])
+    def set_bounds(self, row: int, lower: float = -math.inf, upper: float = math.inf) -> None:
+        self._solver.changeRowBounds(row, lower, upper)
 
     def solve(self) -> Floats:
         # Interior points are faster from scratch, and the simplex method after bounds have changed.
@@ -64,7 +61,7 @@ class Program:
     def _solver(self) -> highspy.Highs:
         model = highspy.HighsLp()
         model.num_col_, model.num_row_ = len(self._columns), len(self._rows)
-        model.col_cost_, model.col_upper_ = np.array(self._costs), np.array(self._uppers)
+        model.col_cost_, model.col_upper_ = np.array(self._costs), np.full(len(self._columns), math.inf)
         model.col_lower_ = np.zeros(len(self._columns))
         model.row_lower_, model.row_upper_ = np.array(self._rows, float).T.copy()
         model.a_matrix_.start_ = np.cumsum([0, *map(len, self._columns)]).tolist()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import median
@@ -29,6 +29,7 @@ def candidates(workload: Workload) -> dict[int, Recipe]:
     usable = np.flatnonzero(
         periods.read_back & (lengths >= _SHORTEST_PERIOD) & (periods.end < len(trace.ops))
     )
+    usable = usable[np.array([t.kind == "activations" for t in trace.tensors], bool)[periods.tensor[usable]]]
     usable = usable[np.argsort(lengths[usable], kind="stable")]
     longest = dict(zip(periods.tensor[usable].tolist(), usable.tolist(), strict=True))
     recipes = {}
@@ -48,7 +49,9 @@ def _recipe(
     while wanted:
         made = wanted.pop()
         born = trace.tensors[made].born
-        if born is None or born > after or made in changes or made not in trace.ops[born].outputs:
+        if born is None or born > after or made not in trace.ops[born].outputs:
+            return None
+        if changes.get(made, (until,))[0] < until:
             return None
         if not trace.ops[born].replayable or len(ops) == _LONGEST_RECIPE:
             return None
@@ -57,7 +60,7 @@ def _recipe(
         ops.add(born)
         for source in trace.ops[born].inputs:
             record, changed = trace.tensors[source], changes.get(source, ())
-            if bisect_right(changed, born) != bisect_right(changed, until):
+            if bisect_right(changed, born) != bisect_left(changed, until):
                 return None
             if record.born is not None and record.born > born:  # left over from the step before
                 return None
@@ -70,7 +73,10 @@ def _recipe(
 
 
 def costs(trace: Trace, recipes: dict[int, Recipe]) -> dict[int, float]:
-    """Seconds for each recipe. Alike ones get their median, so that timing noise decides nothing."""
+    """Seconds for each recipe. Alike ones get their median, so that timing noise decides nothing.
+
+    Results that one operator makes together share its time.
+    """
     alike: dict[object, list[int]] = defaultdict(list)
     for index, recipe in recipes.items():
         producers = [trace.ops[position] for position in recipe.ops]
@@ -80,7 +86,26 @@ def costs(trace: Trace, recipes: dict[int, Recipe]) -> dict[int, float]:
     for indices in alike.values():
         typical = median(sum(trace.ops[position].seconds for position in recipes[i].ops) for i in indices)
         seconds.update(dict.fromkeys(indices, typical))
+    for siblings in _made_together(recipes):
+        sizes = {index: trace.tensors[recipes[index].tensor].size for index in siblings}
+        for index, size in sizes.items():
+            seconds[index] *= size / sum(sizes.values())
     return seconds
+
+
+def all_or_none(trace: Trace, recipes: dict[int, Recipe], chosen: set[int]) -> set[int]:
+    """Of results that are made together, since some of them would cost as much as all."""
+    for siblings in _made_together(recipes):
+        vote = sum(trace.tensors[recipes[i].tensor].size * (1 if i in chosen else -1) for i in siblings)
+        (chosen.update if vote > 0 else chosen.difference_update)(siblings)
+    return chosen
+
+
+def _made_together(recipes: dict[int, Recipe]) -> list[list[int]]:
+    together = defaultdict(list)
+    for index, recipe in recipes.items():
+        together[recipe.until, recipe.ops].append(index)
+    return [indices for indices in together.values() if len(indices) > 1]
 
 
 def combine(trace: Trace, chosen: Iterable[Recipe], largest_group: int) -> tuple[Recipe, ...]:

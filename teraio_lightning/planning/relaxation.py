@@ -11,30 +11,32 @@ With S the chosen bytes whose period covers sample k, and T the time since the s
     unwritten[k]  >= unwritten[k-1]  + bytes that became idle and need a write - write rate * T
     prefetched[k] <= prefetched[k-1] - bytes that fell due + read rate * T
 
-The host tier's link also carries the SSD's bytes.
+The host tier's link also carries the SSD's bytes. Alike batches in the middle of a step are planned as one,
+which counts as often as it repeats, and must leave the queues as it found them.
 """
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from teraio_lightning.planning.folding import Folding
 from teraio_lightning.planning.lifetimes import Floats, Ints, Workload
 from teraio_lightning.planning.plan import Machine
 from teraio_lightning.planning.program import Program
-from teraio_lightning.planning.trace import Trace
 
 STAY, SSD, HOST, RECOMPUTE = range(4)
 _WRITE, _READ = range(2)
 
 _SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256, 512
 _OUTER_SHARE = 1 / 6  # of the fewest samples: the least that the first and the last batch each get
-# Seconds of step time that a second of link time is worth. Small, so that they only break ties.
-_WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 2e-3, 5e-4, 1e-4
+# Seconds of step time that a second of link time is worth. Writes wear the drive; the others break ties.
+WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 0.03, 5e-4, 1e-4
+_RECOMPUTE_PRICE = 2e-3
 _COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
 _OVERRUN_PRICE = 1e3  # of exceeding memory where one operator alone does
 
@@ -46,6 +48,7 @@ class _Span(NamedTuple):
     length: int
     read_back: bool
     cost_class: int | None
+    sequel: tuple[_Span, bool] | None = None  # which shares its fate, and whether that needs a write
 
 
 class _Decision(NamedTuple):
@@ -66,16 +69,33 @@ class Relaxation:
     """Owns the program for one workload and machine, and its solver."""
 
     def __init__(
-        self, workload: Workload, machine: Machine, costs: Mapping[int, float] | None = None
+        self,
+        workload: Workload,
+        machine: Machine,
+        costs: Mapping[int, float] | None = None,
+        more_batches: int = 0,
+        samples: int = 0,
     ) -> None:
         """`costs` has the seconds that recomputing takes, for the periods that allow it."""
-        self._workload, self._machine, self._costs = workload, machine, costs or {}
-        self._samples = _choose_samples(workload)
+        folding = self._folding = Folding(workload, more_batches)
+        self._whole, self._workload, self._machine = workload, folding.workload, machine
+        costs = costs or {}
+        self._costs = {
+            short: costs[index] for short, index in enumerate(folding.kept.tolist()) if index in costs
+        }
+        self._recomputable = list(costs)
+        self._samples = _choose_samples(folding.workload, samples or _FEWEST_SAMPLES)
+        self._weights = np.ones(len(self._samples))
+        if folding.repeats > 1:
+            starts = folding.workload.batch_starts
+            self._weights[(self._samples >= starts[1]) & (self._samples < starts[2])] = folding.repeats
         # In these units the solver's tolerances are far below anything that matters.
         self._bytes = max(machine.memory, 1) / 100
-        self._seconds = float(workload.seconds.sum()) / len(self._samples)
+        self._seconds = float(folding.workload.seconds.sum()) / len(self._samples)
         self._program = Program()
         self._prices: dict[int, float] = {}
+        self._capacities: dict[int, float] = {}  # of the links, by row
+        self._host_rows: list[int] = []
         self._decisions: list[_Decision] = []
         self._add_samples()
         for (frozen, spans), members in self._groups().items():
@@ -84,19 +104,34 @@ class Relaxation:
     def bound(self) -> float:
         """The least seconds that any plan's step can take."""
         values = self._program.solve()
-        lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun].sum()
-        return float(self._workload.seconds.sum() + max(lost, 0) * self._seconds)
+        lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun] @ self._weights
+        return float(self._folding.seconds + max(lost, 0) * self._seconds)
 
-    def choose(self, reserve: float) -> Choice:
-        """The best solution when `reserve` bytes are set aside for tensors being whole."""
+    def choose(self, reserve: float, margin: float) -> Choice:
+        """The best solution when shares of memory and of the links' time are set aside.
+
+        Tensors are whole, and a link that is planned to be always busy turns each pause into a stall.
+        """
         program = self._program
         program.add_costs(self._prices)
         self._prices = {}
-        program.set_lower(self._memory_rows, self._excess + reserve / self._bytes)
+        spare, host = (
+            size / self._bytes for size in (reserve * self._machine.memory, self._machine.host_memory)
+        )
+        for row, excess in zip(self._memory_rows, self._excess, strict=True):
+            program.set_bounds(row, lower=excess + spare)
+        for row in self._host_rows:
+            program.set_bounds(row, upper=max(host - spare, host * (1 - reserve)))
+        for row, capacity in self._capacities.items():
+            program.set_bounds(row, upper=capacity * (1 - margin))
         values, length = program.solve(), len(self._workload.seconds)
         widths = np.diff(self._samples, prepend=self._samples[-1] - length)
         stalls = np.roll(np.repeat(values[self._stalls] * self._seconds / widths, widths), self._samples[-1])
-        return Choice(self._round(values * self._bytes), self._workload.seconds + stalls)
+        fates = np.append(self._round(values * self._bytes), STAY)[self._folding.period_of]
+        impossible = fates == RECOMPUTE
+        impossible[self._recomputable] = False
+        fates[impossible] = STAY
+        return Choice(fates, self._whole.seconds + stalls[self._folding.position_of])
 
     def _add_samples(self) -> None:
         program, machine, count = self._program, self._machine, len(self._samples)
@@ -106,7 +141,12 @@ class Relaxation:
         )
         self._excess = (self._workload.demand[self._samples] - machine.memory) / self._bytes
         self._memory_rows = [program.row(lower=excess) for excess in self._excess]
-        self._overrun = [program.column({row: 1}, cost=_OVERRUN_PRICE) for row in self._memory_rows]
+        self._overrun = [
+            program.column({row: 1}, cost=_OVERRUN_PRICE * weight)
+            for row, weight in zip(self._memory_rows, self._weights, strict=True)
+        ]
+        cap = (machine.write_cap or 0) * self._seconds / self._bytes
+        self._cap_row = program.row(upper=cap * durations @ self._weights if cap else math.inf)
         rates = {SSD: (machine.ssd_write, machine.ssd_read)}
         if machine.host_memory:
             rates[HOST] = (machine.host_link, machine.host_link)
@@ -114,7 +154,7 @@ class Relaxation:
             tier: [rate * self._seconds / self._bytes for rate in pair] for tier, pair in rates.items()
         }
         self._link_rows = {
-            tier: [[program.row(upper=rate * duration) for duration in durations] for rate in pair]
+            tier: [[self._add_link_row(rate * duration) for duration in durations] for rate in pair]
             for tier, pair in self._rates.items()
         }
         # S is a running sum, so that a span touches the rows at its two ends and none between.
@@ -125,20 +165,30 @@ class Relaxation:
                 for tier, pair in self._rates.items()
                 for rate, rows in zip(pair, self._link_rows[tier], strict=True)
             }
+            | {self._cap_row: -cap * self._weights[k]}
             for k in range(count)
         ]
-        self._stalls = [program.column(entries, cost=1) for entries in self._extra_time]
+        self._stalls = [program.column(*pair) for pair in zip(self._extra_time, self._weights, strict=True)]
+        queues: list[list[int]] = [[] for _ in self._samples]
         for k, memory in enumerate(self._memory_rows):
             following = (k + 1) % count
             for fate, rows in self._sum_rows.items():
-                capacity = machine.host_memory / self._bytes if fate == HOST else math.inf
-                program.column(
-                    {memory: 1, rows[k]: 1} | ({rows[following]: -1} if following else {}), upper=capacity
-                )
+                away = program.column({memory: 1, rows[k]: 1} | ({rows[following]: -1} if following else {}))
+                if fate == HOST:
+                    self._host_rows.append(
+                        program.row(upper=machine.host_memory / self._bytes, entries={away: 1})
+                    )
             for tier in self._link_rows:
                 for way, sign in ((_WRITE, -1), (_READ, 1)):
                     queue = self._on_link(tier, way, k, sign) | self._on_link(tier, way, following, -sign)
-                    program.column({memory: -1} | ({} if following == k else queue))
+                    queues[k].append(program.column({memory: -1} | ({} if following == k else queue)))
+        if len(repeated := np.flatnonzero(self._weights > 1)):
+            for before, after in zip(queues[repeated[0] - 1], queues[repeated[-1]], strict=True):
+                program.row(0, 0, {before: 1, after: -1})
+
+    def _add_link_row(self, capacity: float) -> int:
+        self._capacities[row := self._program.row(upper=capacity)] = capacity
+        return row
 
     def _on_link(self, tier: int, way: int, sample: int, value: float) -> dict[int, float]:
         return {rows[way][sample]: value for link, rows in self._link_rows.items() if link in (tier, HOST)}
@@ -149,7 +199,17 @@ class Relaxation:
         unrolled = np.concatenate([self._samples, self._samples + len(self._workload.seconds)])
         first = np.searchsorted(unrolled, periods.start, "right")
         covered = np.searchsorted(unrolled, periods.end, "left") - first
-        seen = np.flatnonzero(covered)
+        sequels = {
+            index: (
+                _Span(
+                    int(first[sequel]) % count, int(covered[sequel]), bool(periods.read_back[sequel]), None
+                ),
+                bool(periods.version[sequel] != periods.version[index]),
+            )
+            for index, sequel in self._folding.sequels.items()
+            if covered[sequel]
+        }
+        seen = np.setdiff1d(np.flatnonzero(covered), list(self._folding.sequels.values()))
         versions: dict[int, tuple[bool, list[_Span], list[int]]] = {}
         columns = (
             seen,
@@ -165,7 +225,7 @@ class Relaxation:
                 None if cost is None else math.floor(math.log(max(cost, 1e-12) / size, _COST_RESOLUTION))
             )
             _, spans, indices = versions.setdefault(version, (frozen, [], []))
-            spans.append(_Span(start, length, read_back, cost_class))
+            spans.append(_Span(start, length, read_back, cost_class, sequels.get(index)))
             indices.append(index)
         groups = defaultdict(list)
         for frozen, spans, indices in versions.values():
@@ -195,22 +255,27 @@ class Relaxation:
                 )
                 due = (span.first + span.length) % len(self._samples)
                 entries = {row: value * cost for row, value in self._extra_time[due].items()}
+                cost *= self._weights[due]
                 columns[RECOMPUTE] = [
                     program.column(entries | self._cover(span, RECOMPUTE) | {whole: 1}, cost=cost)
                 ]
-                self._prices[columns[RECOMPUTE][0]] = _WRITE_PRICE * cost
+                self._prices[columns[RECOMPUTE][0]] = _RECOMPUTE_PRICE * cost
             self._decisions.append(_Decision(periods, columns))
 
-    def _add_flow(self, span: _Span, tier: int, entries: dict[int, float], *, writes: bool) -> int:
+    def _add_flow(self, span: _Span, tier: int, rows: dict[int, float], *, writes: bool) -> int:
         write_rate, read_rate = self._rates[tier]
-        entries |= self._cover(span, tier)
-        price = 0.0
-        if writes:
-            entries |= self._on_link(tier, _WRITE, span.first, 1)
-            price += (_WRITE_PRICE if tier == SSD else _HOST_PRICE) / write_rate
-        if span.read_back:
-            entries |= self._on_link(tier, _READ, (span.first + span.length) % len(self._samples), 1)
-            price += (_READ_PRICE if tier == SSD else _HOST_PRICE) / read_rate
+        entries, price = Counter(rows), 0.0
+        for part, written in filter(None, [(span, writes), span.sequel]):
+            entries.update(self._cover(part, tier))
+            if written:
+                weight = self._weights[part.first]
+                entries.update(self._on_link(tier, _WRITE, part.first, 1))
+                entries[self._cap_row] += weight * (tier == SSD)
+                price += weight * (WRITE_PRICE if tier == SSD else _HOST_PRICE) / write_rate
+            if part.read_back:
+                due = (part.first + part.length) % len(self._samples)
+                entries.update(self._on_link(tier, _READ, due, 1))
+                price += self._weights[due] * (_READ_PRICE if tier == SSD else _HOST_PRICE) / read_rate
         column = self._program.column(entries)
         self._prices[column] = price
         return column
@@ -259,16 +324,16 @@ def _affinity(copied_to: int | None, fate: int) -> int:
     return 1 if copied_to is None else 2 * (copied_to != fate)
 
 
-def _choose_samples(workload: Workload) -> Ints:
+def _choose_samples(workload: Workload, fewest: int) -> Ints:
     """The fullest operator of each stretch. Stretches are short where time passes or bytes fall due."""
     periods, length = workload.periods, len(workload.seconds)
-    count = min(max(_SAMPLES_A_BATCH * len(workload.trace.batch_starts), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    count = min(max(_SAMPLES_A_BATCH * len(workload.batch_starts), fewest), _MOST_SAMPLES)
     lasting = periods.end - periods.start > length / count
     due = np.bincount(periods.end[lasting] % length, periods.size[lasting], length)
     progress = np.cumsum(workload.seconds / workload.seconds.sum() + due / max(due.sum(), 1))
     marks = np.linspace(0, progress[-1], count, endpoint=False)
     # The update's traffic falls on these two, however many batches lie between.
-    starts, least = [*workload.trace.batch_starts, length], int(_FEWEST_SAMPLES * _OUTER_SHARE)
+    starts, least = [*workload.batch_starts, length], int(fewest * _OUTER_SHARE)
     for start, stop in (starts[:2], starts[-2:]):
         low, high = progress[start] if start else 0, progress[max(stop - 1, start)]
         if np.count_nonzero(inside := (marks >= low) & (marks < high)) < least:
@@ -276,18 +341,7 @@ def _choose_samples(workload: Workload) -> Ints:
     edges = np.unique(np.searchsorted(progress, marks))
     stretches = zip(edges.tolist(), [*edges[1:].tolist(), length], strict=True)
     samples = np.array([start + int(workload.demand[start:stop].argmax()) for start, stop in stretches])
-    return _alike_in_alike_batches(samples, workload.trace)
-
-
-def _alike_in_alike_batches(samples: Ints, trace: Trace) -> Ints:
-    """Otherwise every batch would split the weights into further groups."""
-    if len(trace.batch_starts) < 3:
-        return samples
-    start, stop = trace.batch_starts[1:3]
-    names, pattern = [op.name for op in trace.ops], samples[(samples >= start) & (samples < stop)] - start
-    for other in trace.batch_starts[2:] if len(pattern) else ():
-        if names[other : other + stop - start] == names[start:stop]:
-            samples = np.union1d(
-                samples[(samples < other) | (samples >= other + stop - start)], pattern + other
-            )
-    return samples
+    # A repeated batch is compared with the one before it where they end.
+    return np.union1d(samples, [start - 1 for start in starts[1:3] if start > 0] * (len(starts) == 4)).astype(
+        int
+    )

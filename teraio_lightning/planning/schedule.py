@@ -58,9 +58,13 @@ def away(workload: Workload, chosen: Flags) -> Ints:
     return spread(len(workload.seconds), periods.start[chosen] + 1, periods.end[chosen], periods.size[chosen])
 
 
+def working_set(workload: Workload) -> Ints:
+    """What each operator needs when everything idle is away."""
+    return workload.demand - away(workload, np.ones(len(workload.periods.size), bool))
+
+
 def least_memory(workload: Workload) -> int:
-    """What the fullest operator needs when everything idle is away."""
-    return int((workload.demand - away(workload, np.ones(len(workload.periods.size), bool))).max())
+    return int(working_set(workload).max())
 
 
 def make_fit(workload: Workload, machine: Machine, fates: Ints) -> Ints:

@@ -65,10 +65,11 @@ def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcom
     traffic: list[dict[Kind, int]] = [dict.fromkeys(KINDS, 0) for _ in LINKS]
     for link, tensor, _, _ in run.shipments:
         traffic[link][tensors[tensor].kind] += tensors[tensor].size
+    pause = max(sum(traffic[0].values()) / (machine.write_cap or inf) - (run.now - origin), 0)
     prediction = Prediction(
-        seconds=run.now - origin,
+        seconds=run.now - origin + pause,
         ideal_seconds=workload.trace.seconds,
-        stall_seconds=sum(run.stalls),
+        stall_seconds=sum(run.stalls) + pause,
         demand=workload.peak_demand,
         peak=max(max(run.memory), min(max(run.memory) + workload.dormant, machine.memory)),
         ssd_written=traffic[0],

@@ -1,10 +1,24 @@
-"""A plan in a few lines of text."""
+"""A plan, and a step that was measured under it, in a few lines of text."""
 
 from __future__ import annotations
 
+from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.trace import Kind
-from teraio_lightning.units import format_size
+from teraio_lightning.units import SECONDS_A_DAY, format_size
+
+ENDURANCE = 1200  # terabytes that a consumer drive of 2 TB is rated to write
+
+
+def terabytes_a_day(written: float, seconds: float) -> float:
+    return written / seconds * SECONDS_A_DAY / 1e12
+
+
+def describe_wear(terabytes: float, endurance: float = ENDURANCE) -> str:
+    if terabytes < 0.01:
+        return "next to nothing is written"
+    days = endurance / terabytes
+    return f"{terabytes:,.3g} TB written a day, so a drive rated {endurance:,.0f} TBW lasts {days:,.{int(days < 10)}f} days"
 
 
 def summarise(plan: Plan, budget: int) -> list[str]:
@@ -22,18 +36,39 @@ def summarise(plan: Plan, budget: int) -> list[str]:
             _traffic(f"through {format_size(machine.host_memory)} of host RAM", expected.host_written)
         )
     if plan.recipes:
-        extra = expected.seconds - expected.stall_seconds - expected.ideal_seconds
-        lines.append(
-            f"recomputed per step: {format_size(expected.recomputed)} of activations in {extra:.2f} s"
-        )
+        size, seconds = format_size(expected.recomputed), expected.recompute_seconds
+        lines.append(f"recomputed per step: {size} of activations in {seconds:.2f} s")
     if plan.early_slices or plan.delays:
         where = "next forward" if plan.delays else "last backward"
         lines.append(f"the optimizer's update is spread over the {where} pass")
+    if plan.uncapped_seconds:
+        lines.append(
+            f"max_ssd_writes costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed"
+        )
     lines.append(
         f"predicted {expected.share_of_ideal:.0%} of ideal speed ({expected.seconds:.2f} s a step); "
         f"no plan exceeds {plan.best_share_of_ideal:.0%}"
     )
     return lines
+
+
+def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
+    """Where a measured step's time went."""
+    expected, drive = plan.prediction, step.seconds_waiting_for_the_drive()
+    busy = step.seconds - step.stall_seconds
+    scale = min(busy / (expected.seconds - expected.stall_seconds), 1)
+    parts = {
+        "kernels": expected.ideal_seconds * scale,
+        "recomputation": expected.recompute_seconds * scale,
+        "waiting for the drive": drive if plan.machine.host_memory else step.stall_seconds,
+        "waiting for the host link": step.stall_seconds - drive if plan.machine.host_memory else 0,
+    }
+    parts["the host"] = step.seconds - sum(parts.values())
+    return [
+        f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s",
+        ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items() if seconds >= 0.005),
+        f"SSD: {format_size(disk_space)} in use; {describe_wear(terabytes_a_day(step.ssd_written, step.seconds))}",
+    ]
 
 
 def _traffic(title: str, by_kind: dict[Kind, int]) -> str:

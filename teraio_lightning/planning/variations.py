@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
-from teraio_lightning.planning.trace import Slice, Trace
+from teraio_lightning.planning.trace import Op, Slice, Trace
 
 
 def with_batches(trace: Trace, count: int) -> Trace:
@@ -48,4 +49,33 @@ def with_larger_batch(trace: Trace, factor: int) -> Trace:
         for slot, tensor in enumerate(trace.tensors)
     )
     ops = (op if op.updates else op._replace(seconds=op.seconds * factor) for op in trace.ops)
+    return replace(trace, ops=tuple(ops), tensors=tuple(tensors))
+
+
+def with_largest_batch_throughout(trace: Trace) -> Trace:
+    """Where batches differ only in size, any of the next step's may be as large as this one's largest."""
+    tensors, ops = list(trace.tensors), list(trace.ops)
+
+    def in_every_batch(op: Op) -> bool:
+        """The first batch casts weights, and the others add to gradients."""
+        made, changed = ({tensors[slot].kind for slot in slots} for slots in (op.outputs, op.writes))
+        return not (op.updates or "weights" in made or "gradients" in changed)
+
+    edges = pairwise((*trace.batch_starts, len(ops)))
+    batches = [[at for at in range(start, stop) if in_every_batch(ops[at])] for start, stop in edges]
+    common = min(map(len, batches))
+    if len({tuple(ops[at].name for at in batch[:common]) for batch in batches}) > 1:
+        return trace
+    volumes = [
+        sum(tensors[slot].size for at in batch[:common] for slot in ops[at].outputs) for batch in batches
+    ]
+    largest = batches[volumes.index(max(volumes))]
+    for batch in (batch for batch, volume in zip(batches, volumes, strict=True) if volume < max(volumes)):
+        for at, model in zip(batch[:common], largest, strict=False):
+            ops[at] = ops[at]._replace(seconds=ops[model].seconds)
+            for slot, like in zip(ops[at].outputs, ops[model].outputs, strict=False):
+                if tensors[slot].size < tensors[like].size:
+                    tensors[slot] = tensors[slot]._replace(
+                        size=tensors[like].size, movable=tensors[like].movable
+                    )
     return replace(trace, ops=tuple(ops), tensors=tuple(tensors))

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jinja2
 
 from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.what_if import terabytes_a_day, what_if
+from teraio_lightning.planning.summary import describe_wear, terabytes_a_day
+from teraio_lightning.planning.what_if import what_if
 from teraio_lightning.reporting.charts import as_svg, link_chart, memory_chart
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.units import format_size
@@ -33,19 +34,22 @@ def render(stored: StoredPlan, timeline: Timeline, *, recompute: bool) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"size": format_size, "percent": "{:.0%}".format, "seconds": "{:.3g} s".format}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-    plan = stored.plan
+    plan, measured = stored.plan, stored.measured
+    seconds = (measured or plan.prediction).seconds
+    written = measured.ssd_written if measured else sum(plan.prediction.ssd_written.values())
     return template.render(
         budget=stored.budget,
         estimated=stored.fingerprint == "estimate",
         plan=plan,
         expected=plan.prediction,
-        measured=stored.measured,
+        measured=measured,
+        share=min(plan.prediction.ideal_seconds / seconds, 1),
         best=plan.best_share_of_ideal,
         memory_chart=as_svg(memory_chart(stored, timeline)),
         link_chart=as_svg(link_chart(stored, timeline)),
         largest=_largest(stored),
-        what_if=what_if(stored.trace, plan, recompute=recompute),
-        terabytes_a_day=terabytes_a_day(plan),
+        what_if=what_if(stored.trace, plan, recompute=recompute, measured=measured),
+        wear=describe_wear(terabytes_a_day(written, seconds)),
     )
 
 

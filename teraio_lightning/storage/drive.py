@@ -87,6 +87,11 @@ class Drive:
             self.size = grown
         return offset
 
+    def shrink(self) -> None:
+        """Gives back the disk space beyond the last range in use."""
+        self.size = min(self.size, round_up(self.extents.end, _GROWTH))
+        os.ftruncate(self.fd, self.size)
+
     def write(self, data: memoryview, offset: int) -> None:
         self._repeat(os.pwritev, data, offset)
 

@@ -13,7 +13,7 @@ from teraio_lightning.devices import Device
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
 from teraio_lightning.storage import gds, integrity
-from teraio_lightning.storage.calibration import Speed, calibrate
+from teraio_lightning.storage.calibration import Speed, calibrate, calibrate_sustained
 from teraio_lightning.storage.drive import Drive
 from teraio_lightning.storage.executor import Chunk, Executor, Lane, ThreadedTransfer, Throttle
 from teraio_lightning.storage.extents import PAGE
@@ -21,10 +21,11 @@ from teraio_lightning.storage.host import HostArena, StreamTransfer
 from teraio_lightning.storage.staged import StagedFile
 from teraio_lightning.storage.transfer import Transfer
 from teraio_lightning.torch_private import Storage, profiler_label, unobserved
-from teraio_lightning.units import format_size, round_up
+from teraio_lightning.units import GIB, format_size, round_up
 
 HOST = -1  # the medium of a piece in host RAM; drives count from 0
 _LONGEST_THROTTLED_CHUNK = 0.02  # seconds
+_SMALLEST_WRITE_CACHE = 8 * GIB
 
 
 class OffloadFile(Protocol):
@@ -122,9 +123,14 @@ class Store:
     def speeds(self) -> list[Speed]:
         return [calibrate(file.drive, self.device.chunk_size, self._on_calibration) for file in self.files]
 
-    def share_of_speed(self) -> Speed:
-        """What this rank can count on, from all its drives together."""
-        shares = [(speed, self._users_of(f.drive)) for speed, f in zip(self.speeds, self.files, strict=True)]
+    def share_of_speed(self, volume: int = 0) -> Speed:
+        """What this rank can count on from all its drives together, if it keeps `volume` bytes there."""
+        speeds, drives = self.speeds, [file.drive for file in self.files]
+        if volume > _SMALLEST_WRITE_CACHE * len(drives):
+            speeds = [
+                calibrate_sustained(drive, self.device.chunk_size, self._on_calibration) for drive in drives
+            ]
+        shares = [(speed, self._users_of(drive)) for speed, drive in zip(speeds, drives, strict=True)]
         totals = (sum(speed[way] / users for speed, users in shares) for way in range(2))
         return Speed(*(min(total, self._bandwidth or total) for total in totals))
 

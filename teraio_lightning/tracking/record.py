@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from enum import IntEnum
 
+from torch import Tensor
+
 from teraio_lightning.planning.trace import Kind
 from teraio_lightning.storage.store import Copy
 from teraio_lightning.storage.transfer import Transfer
@@ -39,7 +41,7 @@ class StorageRecord(weakref.ref[Storage]):
     """A weak reference to one storage. Each group of fields has one owner, which alone writes it."""
 
     __slots__ = (
-        "address", "buffer", "due", "host_copy", "key", "label", "last_use", "offloadable", "on_side_stream",
+        "address", "buffer", "checksum", "due", "exposed", "host_copy", "key", "label", "last_use", "offloadable", "on_side_stream",
         "pins", "size", "skew", "slot", "ssd_copy", "state", "transfer", "version",
     )  # fmt: skip
     __hash__ = object.__hash__
@@ -57,6 +59,8 @@ class StorageRecord(weakref.ref[Storage]):
     size: int
     ssd_copy: Copy | None  # kept until the storage changes
     host_copy: Copy | None  # likewise, or until its room is wanted while the storage is resident
+    checksum: Tensor | None  # of those copies, once a weight has been exposed
+    exposed: bool  # to unseen code, since the copies were last known to be right
     transfer: Transfer | None
     buffer: Storage | None  # memory of its own that the storage does not hold; see Residency
     address: int  # of its device memory, once compaction needs to know
@@ -72,3 +76,7 @@ class StorageRecord(weakref.ref[Storage]):
     # TraceMatcher and Prefetcher
     slot: int | None  # which of the trace's tensors it is
     due: float  # when its next use is expected
+
+    @property
+    def is_weight(self) -> bool:
+        return self.label is not None and self.label[0] == "weights"

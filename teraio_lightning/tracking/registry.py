@@ -38,8 +38,9 @@ class StorageRegistry:
         record.offloadable = size >= self.min_size and self.is_own_memory(storage)
         record.version = record.pins = record.skew = record.address = 0
         record.ssd_copy = record.host_copy = record.transfer = record.buffer = None
-        record.slot = record.label = None
-        record.last_use, record.due, record.on_side_stream = self.clock, inf, False
+        record.slot = record.label = record.checksum = None
+        record.on_side_stream = record.exposed = False
+        record.last_use, record.due = self.clock, inf
         self.records[record.key] = record
         self.resident += size
         self.live += size

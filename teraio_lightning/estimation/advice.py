@@ -1,0 +1,134 @@
+"""Tries a job in other set-ups and on other hardware, and ranks the changes by their gain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+from teraio_lightning.estimation.job import Job
+from teraio_lightning.estimation.tracing import DISTINCT_BATCHES
+from teraio_lightning.planning.lifetimes import Lifetimes
+from teraio_lightning.planning.plan import Machine
+from teraio_lightning.planning.planner import rough_seconds
+from teraio_lightning.planning.trace import Trace
+from teraio_lightning.planning.variations import with_batches
+from teraio_lightning.planning.what_if import better_machines
+from teraio_lightning.progress import progress_bar
+
+_WORTH_SAYING = 1.02
+_LORA_RANK = 16
+_MANY_TOKENS = 1 << 18  # a step, beyond which the update hardly counts
+_SPLITS_TRIED = 2  # as a rule; only the progress bar relies on it
+
+
+class Change(NamedTuple):
+    """One thing that would help."""
+
+    change: str
+    tokens_per_second: float | None  # None if the batch has no tokens
+    speedup: float | None  # None if the job does not fit without it
+    changes_numerics: bool
+
+
+class Advice(NamedTuple):
+    """The best split of a step's sequences, if there is a better one, and other changes by falling gain."""
+
+    split: Change | None
+    changes: list[Change]
+
+
+class Adviser:
+    """Owns the job as given, and how far its plan is from the coarse bound that changes are compared by."""
+
+    def __init__(self, job: Job, machine: Machine, demand: int, seconds: float, *, recompute: bool) -> None:
+        """`seconds` is the planned step, or infinite if the job does not fit."""
+        self._job, self._machine, self._demand, self._recompute = job, machine, demand, recompute
+        self._now = self._seconds(job, machine)
+        self._lost = seconds / self._now if seconds < inf else 1.0
+
+    def advise(self) -> Advice:
+        trials = list(self._trials())
+        with progress_bar("trying other set-ups", len(trials) + _SPLITS_TRIED) as bar:
+            split = self._best_split() if self._job.is_config and self._job.tokens else None
+            bar.update(_SPLITS_TRIED)
+            found = []
+            for trial in trials:
+                found.append(trial())
+                bar.update()
+        return Advice(split, [change for _, change in sorted(filter(None, found), key=lambda pair: pair[0])])
+
+    def _trials(self) -> Iterator[Callable[[], tuple[float, Change] | None]]:
+        job, setup, attempt = self._job, self._job.setup, self._attempt
+        for text, machine in better_machines(self._machine, self._demand).items() if self._now < inf else ():
+            yield partial(attempt, text, job, numerics=False, machine=machine)
+        if self._now < inf and (job.tokens or 0) < _MANY_TOKENS:
+            batches = job.batches * max(_MANY_TOKENS // job.tokens if job.tokens else 4, 2)
+            trace = job.trace if job.batches >= DISTINCT_BATCHES else None
+            text = f"a larger step: accumulate {batches} batches"
+            yield partial(attempt, text, replace(job, batches=batches), numerics=True, trace=trace)
+        if job.precision != "bf16-true":
+            yield partial(attempt, "pure bf16", replace(job, precision="bf16-true"), numerics=True)
+        if not job.is_config:
+            return
+        if not setup.chunked_loss:
+            yield partial(
+                attempt,
+                "a chunked loss",
+                replace(job, setup=setup._replace(chunked_loss=True)),
+                numerics=True,
+            )
+        if not setup.lora_rank:
+            lora = replace(job, setup=setup._replace(lora_rank=_LORA_RANK))
+            yield partial(attempt, f"LoRA of rank {_LORA_RANK}", lora, numerics=True)
+        if setup.optimizer == "adamw":
+            yield partial(
+                attempt, "an 8-bit optimizer", job, numerics=True, trace=job.with_8_bit_state(job.trace)
+            )
+
+    def _best_split(self) -> Change | None:
+        """Larger batches are faster until they no longer fit, so this climbs from the given size."""
+        rows, best, fastest = len(self._job.batch), self._job, self._now
+        total = rows * self._job.batches
+        sizes = [size for size in range(1, total + 1) if total % size == 0]
+        for candidates in (
+            [s for s in sizes if s > rows and fastest < inf],
+            [s for s in sizes if s < rows][::-1],
+        ):
+            for size in candidates if best is self._job else ():
+                seconds = self._seconds(job := self._job.split(size), self._machine)
+                if seconds * _WORTH_SAYING < fastest:
+                    best, fastest = job, seconds
+                elif fastest < inf:
+                    break
+        if best is self._job:
+            return None
+        return self._change(f"batches of {len(best.batch)}, accumulating {best.batches}", best, fastest, True)
+
+    def _attempt(
+        self,
+        text: str,
+        job: Job,
+        *,
+        numerics: bool,
+        machine: Machine | None = None,
+        trace: Trace | None = None,
+    ) -> tuple[float, Change] | None:
+        """With its seconds for as many batches as the given job has."""
+        seconds = self._seconds(job, machine or self._machine, trace)
+        alike = seconds * self._job.batches / job.batches
+        return (
+            (alike, self._change(text, job, seconds, numerics)) if alike * _WORTH_SAYING < self._now else None
+        )
+
+    def _change(self, text: str, job: Job, seconds: float, numerics: bool) -> Change:
+        work = (job.tokens or job.batches) / (self._job.tokens or self._job.batches)
+        speedup = work * self._now / seconds if self._now < inf else None
+        return Change(text, job.tokens and job.tokens / (seconds * self._lost), speedup, numerics)
+
+    def _seconds(self, job: Job, machine: Machine, trace: Trace | None = None) -> float:
+        shown = min(job.batches, DISTINCT_BATCHES + 1)
+        lifetimes = Lifetimes(with_batches(trace or job.trace, shown))
+        return rough_seconds(lifetimes, machine, recompute=self._recompute, more_batches=job.batches - shown)

@@ -1,0 +1,84 @@
+"""Says which operator the budget is too small for, and what to change."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.errors import BudgetError
+from teraio_lightning.memory.budget import Budget
+from teraio_lightning.torch_private import has_storage, storage_of, tree_leaves
+from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.units import MIB, format_size, round_up
+
+_MARGIN = 1.1
+_BACKWARD_TENSORS = 3  # of a loss or a norm: what it saved and two gradients, all in fp32
+_UPDATE_TENSORS = 4  # of Adam: a weight, its gradient and two moments
+_SMALLEST_VOCABULARY = 30_000
+
+
+class Shortage(NamedTuple):
+    """One operator that needs too much. Sizes are bytes."""
+
+    operator: str
+    shapes: list[tuple[int, ...]]
+    module: str  # whose weights were used last
+    needed: int
+    by_batch: int  # what the like of it will need by the end of backward, that grows with the batch
+    weights: int  # among its operands
+
+    @classmethod
+    def of(cls, name: str, arguments: Any, growth: int, needed: int, registry: StorageRegistry) -> Shortage:
+        tensors = [
+            leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor) and has_storage(leaf)
+        ]
+        found = [(registry.find(storage_of(tensor)), tensor) for tensor in tensors]
+        sizes = {record: (record.size, tensor.itemsize) for record, tensor in found if record}
+        others = [size for record, size in sizes.items() if not record.label]
+        given = sum(size for size, _ in others)
+        others += [(growth, itemsize) for _, itemsize in others[:1]]
+        largest = max((size * max(4 // itemsize, 1) for size, itemsize in others), default=0)
+        weights = [record for record in registry.records.values() if record.is_weight]
+        label = max(weights, key=lambda record: record.last_use).label if weights else None
+        return cls(
+            name.removeprefix("aten.").removesuffix(".default"),
+            [tuple(tensor.shape) for tensor in tensors if not tensor.is_nested][:4],
+            label[1].rpartition(".")[0] if label else "",
+            needed,
+            max(_BACKWARD_TENSORS * largest, given + growth if others else 0),
+            sum(record.size for record in sizes if record.label),
+        )
+
+    def error(self, budget: Budget, registry: StorageRegistry, rows: int) -> BudgetError:
+        """`rows` is the batch's size, or 0 if that is not known."""
+        records = registry.records.values()
+        small = sum(record.size for record in records if not record.offloadable)
+        fixed = small + budget.overhead
+        update = _UPDATE_TENSORS * max((record.size for record in records if record.is_weight), default=0)
+        most = max(self.needed + small, fixed + self.weights + self.by_batch, fixed + update, budget.total)
+        advice = [f'Set memory_budget="{round_up(int(most * _MARGIN), MIB) // MIB}MiB" or more']
+        room = budget.total / _MARGIN - fixed
+        if (
+            self.by_batch
+            and update < room
+            and (fitting := int(rows * (room - self.weights) / self.by_batch)) > 0
+        ):
+            advice.append(
+                f"use batches of at most {min(fitting, rows - 1)}, not {rows}, and accumulate more of them"
+            )
+        wide = any(len(shape) > 1 and shape[-1] >= _SMALLEST_VOCABULARY for shape in self.shapes)
+        if wide or "log_softmax" in self.operator or "nll_loss" in self.operator:
+            advice.append(
+                'compute the loss in chunks, since these are logits: see "A chunked loss" in docs/sizing.md'
+            )
+        if small > budget.total / 4:
+            advice.append(f"lower min_tensor_size: {format_size(small)} is in tensors too small to move")
+        if "compiled" in self.operator:
+            advice.append("compile the model's blocks one by one: a compiled graph is one operator")
+        shapes = ", ".join(" x ".join(map(str, shape)) or "a scalar" for shape in self.shapes)
+        where = (f" on {shapes}" if shapes else "") + (f", at or after {self.module}" if self.module else "")
+        return budget.error(
+            f"memory_budget is {format_size(budget.total)}, but one operator needs "
+            f"{format_size(self.needed)} in memory at once: {self.operator}{where}. {'; or '.join(advice)}."
+        )
