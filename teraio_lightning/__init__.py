@@ -12,6 +12,7 @@ from teraio_lightning.errors import BudgetError, ConfigError, OffloadError, Tera
 from teraio_lightning.registration import register_with_lightning
 
 if TYPE_CHECKING:
+    from teraio_lightning.automatic.offloading import offload
     from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
     from teraio_lightning.estimation.estimate import estimate
     from teraio_lightning.estimation.result import Estimate
@@ -32,6 +33,7 @@ __all__ = [
     "TeraIOStrategy",
     "estimate",
     "export",
+    "offload",
 ]
 
 _MODULES = {
@@ -41,12 +43,13 @@ _MODULES = {
     "TeraIOStrategy": "integrations.ddp",
     "TeraIOFSDPStrategy": "integrations.fsdp",
     "export": "integrations.exporting",
+    "offload": "automatic.offloading",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "callbacks":
-        return import_module(f"{__name__}.callbacks")
+    if name in ("callbacks", "pl"):
+        return import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
@@ -57,4 +60,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-register_with_lightning(__getattr__)
+register_with_lightning()

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
+from teraio_lightning.config import OPTIONS, TeraIOConfig, advice_for
 from teraio_lightning.errors import ConfigError, TeraIOError
 
 # Each command imports what it needs: PyTorch and Lightning take seconds, which `--help` must not.
@@ -25,7 +26,7 @@ ESTIMATE_OPTIONS = {
     "optimizer": "adamw (the default), adamw-8bit, adafactor or sgd",
     "lora_rank": "train adapters of this rank on all linear layers",
     "tokens": "give the training time for this many (default: 1B)",
-    "gpu": "rtx3090, rtx4090, rtx5090, l40s, a100, h100 (the default), h100-nvl, or local to measure this machine",
+    "gpu": "rtx3090, rtx4090, rtx5090, l40s, a100, h100 (the default), h100-nvl, or local: this machine",
     "gpu_memory": "in place of the preset's, as the next four are",
     "fp32_tflops": "what training sustains",
     "bf16_tflops": "what training sustains",
@@ -54,8 +55,25 @@ def main() -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("teraio", description="Train beyond device memory with Lightning.")
+    parser = argparse.ArgumentParser("teraio", description="Train beyond device memory.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser(
+        "run",
+        help="run an unchanged script or module with offloading",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [arguments]",
+        allow_abbrev=False,
+    )
+    for name, field in TeraIOConfig.model_fields.items():
+        if field.annotation is bool:
+            flag = f"--{name.replace('_', '-')}"
+            command.add_argument(flag, action=argparse.BooleanOptionalAction)
+        else:
+            _add_option(command, name, str(field.description).replace("%", "%%"))
+    command.add_argument("--report", metavar="FILE", help="write the HTML page about the plan at the end")
+    command.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module")
+    command.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    command.set_defaults(run=_run)
 
     command = commands.add_parser("doctor", help="show the device, the drives and whether GDS works")
     command.add_argument(
@@ -110,10 +128,17 @@ def _add_option(command: argparse.ArgumentParser, name: str, text: str, kind: ty
     command.add_argument(*spellings, default=argparse.SUPPRESS, type=kind, metavar="X", help=text)
 
 
+def _run(command: list[str], **options: Any) -> int:
+    from teraio_lightning.automatic.script import run
+
+    command = command[command[:1] == ["--"] :]
+    if not command:
+        raise ConfigError("Name what to run: teraio run [options] script.py [arguments], or -m module.")
+    return run(command[0], command[1:], **options)
+
+
 def _run_trainer() -> int:
     from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-
-    from teraio_lightning.config import OPTIONS, advice_for
 
     class Parser(LightningArgumentParser):
         """Suggests the option that a misspelt one was meant to be."""
@@ -131,7 +156,6 @@ def _run_trainer() -> int:
 
 def _doctor(directories: list[str], seconds: float) -> int:
     from teraio_lightning import doctor
-    from teraio_lightning.config import TeraIOConfig
 
     chosen = TeraIOConfig.from_options(offload_dirs=directories or None).offload_dirs
     paths = [path for paths in chosen.values() for path in paths] if isinstance(chosen, dict) else chosen

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +18,7 @@ from teraio_lightning.devices.cpu import free_host_memory
 from teraio_lightning.dispatch.patches import intercepting
 from teraio_lightning.dispatch.runner import OperatorRunner
 from teraio_lightning.dispatch.signals import Signals
+from teraio_lightning.dispatch.waiting import WaitingMode
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.execution.controller import StepController
 from teraio_lightning.execution.cpu_launcher import CpuLauncher
@@ -31,7 +32,8 @@ from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.teardown import isolate_from_parent, tear_down
-from teraio_lightning.optim.sliced_update import sliced_update
+from teraio_lightning.optim.early_update import EarlyUpdate
+from teraio_lightning.optim.sliced_update import sliced_update, starting_early
 from teraio_lightning.planning.measurement import Measurement
 from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.summary import explain, summarise
@@ -66,6 +68,7 @@ class Stats(NamedTuple):
     steps: int
     trace: Trace | None  # of a training step
     plan: Plan | None
+    measured: Measurement | None  # the last typical step under that plan
 
 
 class Offloader:
@@ -90,8 +93,12 @@ class Offloader:
         occupied: int = 0,
         log: Callable[[str], object] = str,
         warn: Callable[[str], object] = warnings.warn,
+        mode: WaitingMode | None = None,
     ) -> None:
-        """`occupied` is what the model already takes, which counts as free for it."""
+        """`occupied` is what the model already takes, which counts as free for it.
+
+        A `mode` that the caller has entered serves in place of a new one.
+        """
         self.config, self.thread, self._rank, self._log = config, threading.get_ident(), rank, log
         self.store = _open_store(config, device, rank, log)
         processor = self.store.device
@@ -112,20 +119,23 @@ class Offloader:
             self._planner,
         )
         self._meter, self.signals = Meter(memory, config.write_cap), Signals(memory.lock, runner.step)
-        self._feedback = Feedback()
+        self._feedback, self._early = Feedback(), EarlyUpdate(runner)
         self.on_step: list[Callable[[Measurement], None]] = []
         self._modules: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()
         self._optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
         self._index, self._window, self._stepped = 0, 1, False  # of the running training batch
-        self._measured: Measurement | None = None  # the last typical step under the present plan
+        self._measured: Measurement | None = None
         self._interception = ExitStack()
         memory.check_device()
-        self._interception.enter_context(intercepting(runner))
+        self._interception.enter_context(intercepting(runner, mode))
         Offloader.current = self
 
-    def register(self, module: torch.nn.Module, optimizers: Iterable[torch.optim.Optimizer] = ()) -> None:
+    def register(
+        self, module: torch.nn.Module | None, optimizers: Iterable[torch.optim.Optimizer] = ()
+    ) -> None:
         """Takes charge of their tensors, and names them in reports. Call it again once they have new ones."""
-        self._modules[module] = None
+        if module is not None:
+            self._modules[module] = None
         self._optimizers.update(dict.fromkeys(optimizers))
         if self._optimizers:
             self._cache.load()  # so that a damaged file is reported before training
@@ -135,7 +145,13 @@ class Offloader:
         """Surrounds `optimizer.step`. With `early`, the update may start in its closure's backward pass."""
         self._optimizers[optimizer], self._stepped = None, True
         early = early and self._rank.world_size == 1
-        return sliced_update(self._runner, optimizer, self._adopt, may_start_early=early)
+        return sliced_update(self._runner, self._early, optimizer, self._adopt, may_start_early=early)
+
+    def backward(self, optimizer: torch.optim.Optimizer | None) -> AbstractContextManager[None]:
+        """Surrounds a backward pass. The update may start in it, if that optimizer's `step` comes next."""
+        if optimizer is None or self._rank.world_size > 1:
+            return nullcontext()
+        return starting_early(self._runner, self._early, optimizer)
 
     @contextmanager
     def microbatch(self, batch: Any, **options: Any) -> Iterator[None]:
@@ -181,6 +197,7 @@ class Offloader:
         number: int | None = None,
     ) -> None:
         """A step of fewer than `shortest` batches is not planned for. Users know this one by `number`."""
+        self._early.discard()
         self._end_batch()
         training = self._controller.training
         self._index += 1
@@ -232,21 +249,26 @@ class Offloader:
             training.steps,
             training.trace,
             training.plan,
+            self._measured,
         )
 
-    def close(self, move_to_cpu: Callable[[bool], None] = lambda fits: None) -> None:
-        """Leaves ordinary tensors behind; see `tear_down`."""
+    def close(
+        self, move_to_cpu: Callable[[bool], None] | None = lambda fits: None, *, stay_if_room: bool = False
+    ) -> None:
+        """Leaves ordinary tensors behind; see `tear_down`. Without `move_to_cpu`, the process is ending."""
         memory, training = self.memory, self._controller.training
         try:
             self._controller.stop()
             self._runner.casts.clear()
+            self._early.discard()
             self._runner.step.rows = None
             self._explain(self._measured and self._feedback.untold())
             memory.residency.write_failure = self._runner.step.interruption = None
-            with memory.lock.between_operators(), suppress(OffloadError):  # `memory.loss` has it
-                memory.device.cache = None
-                self._runner.recomputer.restore_all()
-            tear_down(memory, move_to_cpu)
+            memory.device.cache = None
+            if move_to_cpu:
+                with memory.lock.between_operators(), suppress(OffloadError):  # `memory.loss` has it
+                    self._runner.recomputer.restore_all()
+                tear_down(memory, move_to_cpu, stay_if_room=stay_if_room)
         finally:
             Offloader.current = None
             memory.lock.disabled = True  # a graph built earlier may still carry the mode

@@ -49,6 +49,10 @@ APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function)["apply"], classmethod
 STORAGE_REPLACERS = ("resize_", "_set_from_file", "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_")
 # Pickling reads a storage's memory through this.
 STORAGE_WRITER = "_write_file"
+# Every call of a module goes through the first, and `backward` and `grad` through the second.
+MODULE_CALL, RUN_BACKWARD = "_call_impl", "_engine_run_backward"
+# Starts the name of the `record_function` around an optimizer's `step` and its hooks.
+OPTIMIZER_STEP_LABEL = "Optimizer.step#"
 
 
 def _swap_fields(first: Storage, second: Storage) -> None:
@@ -207,6 +211,10 @@ def work_of(leaf: object) -> Any:
     return None
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def takes_step_hooks(optimizer: object) -> bool:
     return hasattr(optimizer, "_optimizer_step_pre_hooks")
 
@@ -256,10 +264,11 @@ def raw_kernels() -> Iterator[None]:
         yield
 
 
-def never_compile(function: Callable[..., Any]) -> None:
-    """Called from compiled code, it and all that it calls run as they are."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+def never_compile(function: Callable[..., Any], *, nor_callees: bool = True) -> None:
+    """Called from compiled code, it runs as it is."""
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if nor_callees else action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 class OperatorMode(TorchDispatchMode):

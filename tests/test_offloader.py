@@ -61,7 +61,10 @@ def test_help_imports_neither_pytorch_nor_lightning():
 
 def test_help_shows_the_defaults_of_estimate():
     parameters = inspect.signature(estimate).parameters
-    assert all(parameters[name].default == default for name, (_, default) in cli.ESTIMATE_OPTIONS.items())
+    flags = {*cli.ESTIMATE_OPTIONS, "model", "batch", "recompute", "chunked_loss"}
+    assert flags == set(parameters)
+    for name, text in cli.ESTIMATE_OPTIONS.items():
+        assert parameters[name].default is None or str(parameters[name].default) in text
 
 
 def test_the_strategies_are_registered_when_lightning_is_imported_later():

@@ -13,6 +13,7 @@ from teraio_lightning.devices.cpu_allocator import CpuCachingAllocator
 from teraio_lightning.dispatch.guards import OPERATORS_ONLY, Guards
 from teraio_lightning.dispatch.mode import OffloadMode
 from teraio_lightning.dispatch.runner import OperatorRunner
+from teraio_lightning.dispatch.waiting import WaitingMode
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.operators.dispatch_state import watching_autocast
 from teraio_lightning.patching import replaced
@@ -38,7 +39,7 @@ _READS = ("__repr__", "tolist", "item", "__float__", "__int__", "__index__", "__
 
 
 @contextmanager
-def intercepting(runner: OperatorRunner) -> Iterator[None]:
+def intercepting(runner: OperatorRunner, mode: WaitingMode | None) -> Iterator[None]:
     memory, on_cpu = runner.memory, runner.memory.device.reads_host
     with ExitStack() as stack:
 
@@ -52,7 +53,10 @@ def intercepting(runner: OperatorRunner) -> Iterator[None]:
         stack.enter_context(_guarded(Guards(runner), on_cpu=on_cpu))
         if not on_cpu:
             stack.enter_context(visible_tensor_construction())
-        stack.enter_context(OffloadMode(runner))
+        if mode:
+            mode.start(runner)
+        else:
+            stack.enter_context(OffloadMode(runner))
         yield
 
 

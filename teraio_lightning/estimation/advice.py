@@ -19,6 +19,7 @@ from teraio_lightning.planning.what_if import better_machines
 from teraio_lightning.progress import progress_bar
 
 _WORTH_SAYING = 1.02
+_USUAL_LOSS = 1.06  # a plan's seconds over its bound
 _LORA_RANK = 16
 _MANY_TOKENS = 1 << 18  # a step, beyond which the update hardly counts
 _SPLITS_TRIED = 2  # as a rule; only the progress bar relies on it
@@ -41,13 +42,13 @@ class Advice(NamedTuple):
 
 
 class Adviser:
-    """Owns the job as given, and how far its plan is from the coarse bound that changes are compared by."""
+    """Owns the job as given, and the coarse bound that changes to it are compared by."""
 
     def __init__(self, job: Job, machine: Machine, demand: int, seconds: float, *, recompute: bool) -> None:
         """`seconds` is the planned step, or infinite if the job does not fit."""
         self._job, self._machine, self._demand, self._recompute = job, machine, demand, recompute
         self._now = self._seconds(job, machine)
-        self._lost = seconds / self._now if seconds < inf else 1.0
+        self._planned = seconds
 
     def advise(self) -> Advice:
         trials = list(self._trials())
@@ -116,17 +117,19 @@ class Adviser:
         machine: Machine | None = None,
         trace: Trace | None = None,
     ) -> tuple[float, Change] | None:
-        """With its seconds for as many batches as the given job has."""
+        """With its place in the ranking. None if it does not help."""
         seconds = self._seconds(job, machine or self._machine, trace)
         alike = seconds * self._job.batches / job.batches
-        return (
-            (alike, self._change(text, job, seconds, numerics)) if alike * _WORTH_SAYING < self._now else None
-        )
+        change = self._change(text, job, seconds, numerics)
+        helps = alike * _WORTH_SAYING < self._now and (change.speedup or inf) > _WORTH_SAYING
+        return (-change.speedup if change.speedup else alike, change) if helps else None
 
     def _change(self, text: str, job: Job, seconds: float, numerics: bool) -> Change:
+        # The same trace loses as much against its bound on any machine. Of another, nothing is known.
+        seconds *= self._planned / self._now if job is self._job and self._now < inf else _USUAL_LOSS
         work = (job.tokens or job.batches) / (self._job.tokens or self._job.batches)
-        speedup = work * self._now / seconds if self._now < inf else None
-        return Change(text, job.tokens and job.tokens / (seconds * self._lost), speedup, numerics)
+        speedup = work * self._planned / seconds if self._now < inf else None
+        return Change(text, job.tokens and job.tokens / seconds, speedup, numerics)
 
     def _seconds(self, job: Job, machine: Machine, trace: Trace | None = None) -> float:
         shown = min(job.batches, DISTINCT_BATCHES + 1)

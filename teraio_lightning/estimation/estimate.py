@@ -97,6 +97,8 @@ def estimate(
     reject_unknown([precision], _PRECISIONS, "precision")
     reject_unknown([optimizer], OPTIMIZERS, "optimizer")
     setup = Setup(optimizer, parse_count("lora_rank", lora_rank) if lora_rank else 0, chunked_loss)
+    if isinstance(model, torch.nn.Module) and not isinstance(model, LightningModule):
+        raise ConfigError("Give a LightningModule from lightning.pytorch, or a Hugging Face model's config.")
     if not isinstance(model, LightningModule):
         shape = parse_count("batch_size", batch_size), parse_count("sequence_length", sequence_length)
         batch = torch.zeros(shape, dtype=torch.long) if batch is None else batch
@@ -128,7 +130,7 @@ def estimate(
     )
 
     preset = local.measure_gpu() if gpu == "local" else GPUS[gpu]
-    card = Gpu(*(given or default for given, default in zip(own, preset, strict=True)))
+    card = Gpu._make(given or default for given, default in zip(own, preset, strict=True))
     drive, ram = local.measure_tiers() if gpu == "local" else (_PCIE_4_DRIVE, 0)
     budget, devices = resolve(share, card.memory), parse_count("devices", devices)
     job = Job(model, batch, batches, _PRECISIONS[precision], gradient_clip_val, setup, card, devices, budget)
@@ -163,7 +165,7 @@ def _simulate(job: Job, machine: Machine, recompute: bool) -> tuple[StoredPlan, 
         )
         totals += (job.batches - count) * np.array([end - start, ideal, written])
         totals[0] = max(totals[0], totals[2] / (machine.write_cap or inf))
-    return stored, *totals.tolist()
+    return stored, float(totals[0]), float(totals[1]), float(totals[2])
 
 
 def _size(name: str, value: object) -> int:

@@ -23,6 +23,7 @@ from teraio_lightning.execution.recorder import Recorder
 from teraio_lightning.integrations.blocks import repeated_blocks
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.optim.early_update import EarlyUpdate
 from teraio_lightning.optim.sliced_update import sliced_update
 from teraio_lightning.planning.trace import TensorRecord, Trace
 from teraio_lightning.planning.variations import with_batches
@@ -90,7 +91,8 @@ class _Slicing(SingleDeviceStrategy):
         module = self.lightning_module
         assert module is not None
         label = partial(self._label, module.trainer)
-        with sliced_update(self._runner, optimizer, label, may_start_early=module.automatic_optimization):
+        early, may_start_early = EarlyUpdate(self._runner), module.automatic_optimization
+        with sliced_update(self._runner, early, optimizer, label, may_start_early=may_start_early):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
 

@@ -77,7 +77,7 @@ class CastCache:
         return result
 
     def weight_under(self, tensor: Tensor, options: dict[str, Any]) -> StorageRecord | None:
-        """None unless these arguments of `_to_copy` narrow a whole weight, and there may be a use for that."""
+        """None unless these arguments of `_to_copy` narrow a whole weight, and that may be reused."""
         if len(options) != 1 or options.get("dtype") not in (torch.bfloat16, torch.float16):
             return None
         if tensor.dtype != torch.float32 or not has_storage(tensor) or self._pins.scope:

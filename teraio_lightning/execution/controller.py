@@ -53,7 +53,9 @@ class StepController:
         if training.plan or not microbatch:
             self._start([training.recorder], training.prefetcher, index, last)
             return
-        if index == 1 and window >= _FEWEST_BATCHES_FOR_A_BATCH_PLAN and not microbatch.plan:
+        # A window that was not known to be long shows itself in time.
+        long = _FEWEST_BATCHES_FOR_A_BATCH_PLAN
+        if index == (1 if window >= long else long) and not microbatch.plan:
             microbatch.start_step()
         self._start([training.recorder, microbatch.recorder], microbatch.prefetcher)
 

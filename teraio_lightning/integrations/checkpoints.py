@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from fsspec.core import url_to_fs
 from fsspec.utils import get_protocol
-from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.fabric.plugins.io import TorchCheckpointIO
 from typing_extensions import override
 
 from teraio_lightning.torch_private import unobserved

@@ -13,14 +13,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from teraio_lightning.dispatch.buckets import fitting_buckets
 from teraio_lightning.integrations.lightning_private import let_strategy_deny_being_distributed
 from teraio_lightning.integrations.strategy import OffloadingStrategy
 from teraio_lightning.offloader import Offloader
-from teraio_lightning.torch_private import small_ddp_buckets
-from teraio_lightning.units import MIB
-
-_STOCK_BUCKET_SIZE = 25 * MIB
-_LARGEST_BUCKET = 0.6  # of the budget
 
 _DDP_OPTIONS = [
     name
@@ -107,20 +103,8 @@ class TeraIOStrategy(OffloadingStrategy, DDPStrategy):
             Strategy.setup(self, trainer)
             return
         assert Offloader.current is not None and self.lightning_module is not None
-        budget, slice_size = Offloader.current.stats.budget, Offloader.current.memory.budget.slice_size
-        gradients = sum(p.nbytes for p in self.lightning_module.parameters() if p.requires_grad)
-        # A sum of two is the same in any order. With more ranks its rounding depends on the buckets,
-        # so they stay as they are in stock DDP wherever that is possible.
-        split_first_step = self.world_size == 2 or gradients > budget * _LARGEST_BUCKET
-        if self.world_size == 2 and slice_size < _STOCK_BUCKET_SIZE:
-            self._ddp_kwargs.setdefault("bucket_cap_mb", slice_size / MIB)
-        elif self.world_size > 2 and split_first_step and not self._ddp_kwargs.get("find_unused_parameters"):
-            rank_zero_warn(
-                "DDP's first step reduces all gradients in one bucket, which does not fit in memory_budget. "
-                "It is split, so that step's sums may round differently from stock DDP. With "
-                "find_unused_parameters=True both use small buckets and agree bit for bit."
-            )
-        with small_ddp_buckets(slice_size, min(slice_size, _STOCK_BUCKET_SIZE) if split_first_step else None):
+        budget, module = Offloader.current.memory.budget, self.lightning_module
+        with fitting_buckets(budget, module, self.world_size, self._ddp_kwargs, rank_zero_warn):
             super()._setup_model_and_more(trainer)
 
 

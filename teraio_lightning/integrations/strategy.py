@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from teraio_lightning.automatic.offloading import Offloading
 from teraio_lightning.callbacks.profiler import LifetimeProfiler
 from teraio_lightning.config import OPTIONS, Directories, Size, TeraIOConfig, reject_unknown
 from teraio_lightning.errors import ConfigError, OffloadError
@@ -83,7 +84,7 @@ class OffloadingStrategy(ParallelStrategy):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        _, description = STRATEGIES[cls.strategy_name]
+        description = STRATEGIES[cls.strategy_name].description
         strategy_registry.register(cls.strategy_name, cls, description, override=True)
 
     @property
@@ -211,6 +212,7 @@ class OffloadingStrategy(ParallelStrategy):
 
     def _open(self) -> bool:
         """Returns whether this call opened an offloader."""
+        Offloading._make_way()
         if Offloader.current:
             if Offloader.current.thread != threading.get_ident():
                 raise ConfigError(

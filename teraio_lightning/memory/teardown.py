@@ -27,17 +27,24 @@ from teraio_lightning.torch_private import (
 from teraio_lightning.tracking.record import EVICTED, FETCHING, StorageRecord
 from teraio_lightning.tracking.registry import StorageRegistry
 
+_ROOM = 0.8  # of the free memory; the rest is for fragmentation
 
-def tear_down(memory: MemoryManager, move_to_cpu: Callable[[bool], None]) -> None:
+
+def tear_down(memory: MemoryManager, move_to_cpu: Callable[[bool], None], *, stay_if_room: bool) -> None:
     """`move_to_cpu` is the framework's own teardown, and is told whether the tensors fit on the device.
 
+    They fit if they are within the budget or, with `stay_if_room`, within what the whole GPU has free.
     A tensor that cannot be read back does not stop this. `memory.loss` tells of it afterwards.
     """
     registry, residency = memory.registry, memory.residency
     with memory.lock.between_operators():
         memory.pins.release_finished()
         residency.collect()
-        fits = registry.live <= memory.budget.limit or not residency.offloading
+        room = memory.budget.limit
+        if stay_if_room and not memory.device.reads_host:
+            memory.device.stop()
+            room = max(room, int(memory.device.free_memory(1) * _ROOM) - memory.budget.overhead)
+        fits = registry.live <= room or not residency.offloading
         mapped = {} if fits else _map_everything(memory)
         try:
             integrity.verify(mapped.values())

@@ -70,10 +70,9 @@ class Operator:
 
     __slots__ = (
         "async_flag", "changes_elements", "collective", "compiled", "func", "hides_oom", "in_place",
-        "is_cast", "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form", "per_tensor",
-        "quick", "random", "repeatable", "replayable", "shape_only", "simple", "spares_inputs", "spares_weights",
-        "uninitialized", "written",
-        "written_unless_scaled",
+        "is_cast", "is_view", "kernel", "name", "needs_headroom", "opaque", "ordinary", "out_form",
+        "per_tensor", "quick", "random", "repeatable", "replayable", "shape_only", "simple", "spares_inputs",
+        "spares_weights", "uninitialized", "written", "written_unless_scaled",
     )  # fmt: skip
 
     def __init__(self, func: Any) -> None:

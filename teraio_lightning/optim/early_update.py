@@ -51,14 +51,20 @@ class _Result(NamedTuple):
 class EarlyUpdate:
     """Owns one optimizer step's early results, until they are swapped in or discarded."""
 
-    def __init__(self, runner: OperatorRunner, optimizer: optim.Optimizer) -> None:
+    _optimizer: optim.Optimizer  # while there may be results
+
+    def __init__(self, runner: OperatorRunner) -> None:
         self._runner, self._step, self._memory = runner, runner.step, runner.memory
-        self._registry, self._optimizer = runner.memory.registry, optimizer
+        self._registry = runner.memory.registry
         self._results: dict[int, _Result] = {}
         self._owners: Counter[StorageRecord | None] = Counter()
 
     @contextmanager
-    def during_backward(self, make_slices: Callable[[], list[Group]]) -> Iterator[None]:
+    def during_backward(
+        self, optimizer: optim.Optimizer, make_slices: Callable[[], list[Group]]
+    ) -> Iterator[None]:
+        self.discard()
+        self._optimizer = optimizer
         step = self._step
         planned = step.prefetcher.plan.early_slices if step.prefetcher else ()
         with ExitStack() as hooks:
@@ -72,9 +78,11 @@ class EarlyUpdate:
                         hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             yield
 
-    def finish(self, slices: list[Group]) -> list[Group]:
+    def finish(self, optimizer: optim.Optimizer, slices: list[Group]) -> list[Group]:
         """Swaps in the results that still hold, and returns what is left to update."""
         step, results = self._step, self._results
+        if results and optimizer is not self._optimizer:
+            self.discard()
         done = {
             n
             for n, result in results.items()
@@ -98,9 +106,10 @@ class EarlyUpdate:
 
     def discard(self) -> None:
         self._results.clear()
+        vars(self).pop("_optimizer", None)  # whose state must be free to die
 
     def _on_gradient(self, number: int, group: Group, waiting: set[Tensor], parameter: Tensor) -> None:
-        if parameter not in waiting:
+        if parameter not in waiting or "_optimizer" not in vars(self):
             return
         waiting.remove(parameter)
         if waiting or (dependencies := self._dependencies(group)) is None:

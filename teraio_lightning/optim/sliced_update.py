@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, partialmethod
 from typing import Any
 
@@ -28,6 +28,7 @@ _TENSORS_A_PARAMETER = 5  # itself, its gradient, two moments and a temporary
 @contextmanager
 def sliced_update(
     runner: OperatorRunner,
+    early: EarlyUpdate,
     optimizer: optim.Optimizer,
     label_state: Callable[[], None],
     *,
@@ -35,21 +36,14 @@ def sliced_update(
 ) -> Iterator[None]:
     """While `step` updates, and for nobody else's hook or closure, `param_groups` lists small slices."""
     whole: list[list[dict[str, Any]]] = []
-    early, sliceable = EarlyUpdate(runner, optimizer), _runs_only_pytorchs_code(optimizer)
-
-    def slices() -> list[dict[str, Any]]:
-        return [
-            part
-            for group in optimizer.param_groups
-            for part in _slices(group, runner.memory.budget.slice_size)
-        ]
+    sliceable = _runs_only_pytorchs_code(optimizer)
 
     def begin() -> None:
         runner.step.updating = True
         if runner.step.recorders:
             label_state()  # names the gradients, which the step's end may no longer see
         if not whole and sliceable:
-            remaining = early.finish(slices())
+            remaining = early.finish(optimizer, _slices(runner, optimizer))
             whole.append(optimizer.param_groups)
             optimizer.param_groups = remaining
 
@@ -67,7 +61,7 @@ def sliced_update(
 
         def then_begin() -> Any:
             end()
-            with early.during_backward(slices) if may_start_early and sliceable else nullcontext():
+            with starting_early(runner, early, optimizer) if may_start_early else nullcontext():
                 loss = closure()
             begin()
             return loss
@@ -87,6 +81,15 @@ def sliced_update(
             yield
         finally:
             end()
+
+
+def starting_early(
+    runner: OperatorRunner, early: EarlyUpdate, optimizer: optim.Optimizer
+) -> AbstractContextManager[None]:
+    """Surrounds the backward pass that `optimizer.step` is expected to follow."""
+    if not _runs_only_pytorchs_code(optimizer):
+        return nullcontext()
+    return early.during_backward(optimizer, partial(_slices, runner, optimizer))
 
 
 def _runs_only_pytorchs_code(optimizer: optim.Optimizer) -> bool:
@@ -109,9 +112,11 @@ def _is_pytorchs(member: Any) -> bool:
     return ours and _is_pytorchs(getattr(member, "__wrapped__", None))
 
 
-def _slices(group: dict[str, Any], slice_size: int) -> Iterator[dict[str, Any]]:
-    parameters: list[torch.Tensor] = group["params"]
-    sizes = [
-        sum(part.nbytes for part in parts_of(parameter)) * _TENSORS_A_PARAMETER for parameter in parameters
-    ]
-    return (group | {"params": parameters[run]} for run in runs_within(sizes, slice_size))
+def _slices(runner: OperatorRunner, optimizer: optim.Optimizer) -> list[dict[str, Any]]:
+    slices = []
+    for group in optimizer.param_groups:
+        parameters: list[torch.Tensor] = group["params"]
+        sizes = [sum(part.nbytes for part in parts_of(p)) * _TENSORS_A_PARAMETER for p in parameters]
+        runs = runs_within(sizes, runner.memory.budget.slice_size)
+        slices += [group | {"params": parameters[run]} for run in runs]
+    return slices

@@ -73,4 +73,4 @@ def _counterparts(periods: Periods, position_of: Ints, kept: Ints) -> Ints:
     keys = position_of[periods.start] * ranks + rank
     table = np.full(len(position_of) * ranks, -1)
     table[keys[kept]] = np.arange(len(kept))
-    return table[keys]
+    return table.take(keys)

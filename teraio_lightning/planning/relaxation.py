@@ -105,7 +105,7 @@ class Relaxation:
         """The least seconds that any plan's step can take."""
         values = self._program.solve()
         lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun] @ self._weights
-        return float(self._folding.seconds + max(lost, 0) * self._seconds)
+        return float(self._folding.seconds + max(float(lost), 0.0) * self._seconds)
 
     def choose(self, reserve: float, margin: float) -> Choice:
         """The best solution when shares of memory and of the links' time are set aside.
@@ -146,7 +146,7 @@ class Relaxation:
             for row, weight in zip(self._memory_rows, self._weights, strict=True)
         ]
         cap = (machine.write_cap or 0) * self._seconds / self._bytes
-        self._cap_row = program.row(upper=cap * durations @ self._weights if cap else math.inf)
+        self._cap_row = program.row(upper=cap * float(durations @ self._weights) if cap else math.inf)
         rates = {SSD: (machine.ssd_write, machine.ssd_read)}
         if machine.host_memory:
             rates[HOST] = (machine.host_link, machine.host_link)

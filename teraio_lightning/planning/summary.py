@@ -18,7 +18,8 @@ def describe_wear(terabytes: float, endurance: float = ENDURANCE) -> str:
     if terabytes < 0.01:
         return "next to nothing is written"
     days = endurance / terabytes
-    return f"{terabytes:,.3g} TB written a day, so a drive rated {endurance:,.0f} TBW lasts {days:,.{int(days < 10)}f} days"
+    life = f"a drive rated {endurance:,.0f} TBW lasts {days:,.{int(days < 10)}f} days"
+    return f"{terabytes:,.3g} TB written a day, so {life}"
 
 
 def summarise(plan: Plan, budget: int) -> list[str]:
@@ -67,7 +68,8 @@ def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
     return [
         f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s",
         ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items() if seconds >= 0.005),
-        f"SSD: {format_size(disk_space)} in use; {describe_wear(terabytes_a_day(step.ssd_written, step.seconds))}",
+        f"SSD: {format_size(disk_space)} in use; "
+        + describe_wear(terabytes_a_day(step.ssd_written, step.seconds)),
     ]
 
 

@@ -41,7 +41,8 @@ class StorageRecord(weakref.ref[Storage]):
     """A weak reference to one storage. Each group of fields has one owner, which alone writes it."""
 
     __slots__ = (
-        "address", "buffer", "checksum", "due", "exposed", "host_copy", "key", "label", "last_use", "offloadable", "on_side_stream",
+        "address", "buffer", "checksum", "due", "exposed", "host_copy", "key", "label", "last_use",
+        "offloadable", "on_side_stream",
         "pins", "size", "skew", "slot", "ssd_copy", "state", "transfer", "version",
     )  # fmt: skip
     __hash__ = object.__hash__

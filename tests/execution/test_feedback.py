@@ -1,6 +1,7 @@
 """A run that is slower than its plan says why, and plans again with what it has learned."""
 
 import logging
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -54,6 +55,8 @@ def test_a_small_loss_is_not_worth_planning_again(monkeypatch, caplog):
     assert "SSD writes run at" in log and last is first
 
 
-def test_a_run_that_keeps_to_its_plan_says_nothing(monkeypatch, caplog):
+def test_a_run_that_keeps_to_its_plan_gives_its_summary_once(monkeypatch, caplog):
     first, last, log = run_with(monkeypatch, caplog, lambda step: step)
-    assert "plan frozen" in log and "s a step, predicted" not in log and last is first
+    assert log.count("s a step, predicted") == 1 and "slower since" not in log and last is first
+    assert re.search(r"SSD: [\d.]+ MiB in use; [\d.]+ TB written a day, so a drive .* lasts", log)
+    assert re.search(r"planning .*the training step", log)

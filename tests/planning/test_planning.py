@@ -9,15 +9,16 @@ import pytest
 from algorithm1 import algorithm1
 
 from teraio_lightning.planning.early_update import movable_slices, with_early_slices
+from teraio_lightning.planning.folding import Folding
 from teraio_lightning.planning.lifetimes import Lifetimes
 from teraio_lightning.planning.plan import Machine
-from teraio_lightning.planning.planner import least_seconds, make_plan
+from teraio_lightning.planning.planner import make_plan, rough_seconds
 from teraio_lightning.planning.recompute import candidates, costs
 from teraio_lightning.planning.relaxation import Relaxation
 from teraio_lightning.planning.schedule import from_moves, least_memory
 from teraio_lightning.planning.simulator import simulate
 from teraio_lightning.planning.trace import Op, Slice, TensorRecord, Trace
-from teraio_lightning.planning.variations import with_batches
+from teraio_lightning.planning.variations import with_batches, with_largest_batch_throughout
 
 pytestmark = pytest.mark.usefixtures("full_effort")
 
@@ -169,8 +170,9 @@ def test_the_ssd_adds_nothing_to_the_link_that_it_shares():
     demand = Lifetimes(trace).plain.peak_demand
     link = demand / trace.seconds
     slow, fast = (Machine(demand // 4, rate, rate, 10 * demand, link) for rate in (1, link))
-    assert least_seconds(trace, fast) == pytest.approx(least_seconds(trace, slow), rel=1e-3)
-    assert least_seconds(trace, slow) > 1.1 * trace.seconds
+    least = rough_seconds(Lifetimes(trace), slow)
+    assert rough_seconds(Lifetimes(trace), fast) == pytest.approx(least, rel=1e-3)
+    assert least > 1.1 * trace.seconds
 
 
 def test_with_clipping_the_update_stays_where_it_is():
@@ -187,10 +189,55 @@ def test_repeating_a_batch_equals_tracing_more_of_them():
 def test_the_bound_covers_every_combination_of_mechanisms(seed):
     trace, machine = random_case(seed)
     orders = trace, with_early_slices(trace, movable_slices(trace))
-    least = least_seconds(trace, machine)
+    least = make_plan(trace, machine).bound_seconds
     for order in orders:
         workload = Lifetimes(order).plain
         if least_memory(workload) <= machine.memory:
             assert (
                 least <= Relaxation(workload, machine, costs(order, candidates(workload))).bound() * 1.000001
             )
+
+
+def written(plan):
+    return sum(plan.prediction.ssd_written.values())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_step_is_planned_as_three_batches_and_stays_near_its_bound(seed):
+    trace = network(seed, 24, clipped=True)
+    workload = Lifetimes(trace).plain
+    machine = Machine(workload.peak_demand // 2, *[20 * workload.peak_demand / trace.seconds] * 2)
+    assert len(Folding(workload).workload.batch_starts) == 3
+    plan, short = make_plan(trace, machine), Lifetimes(network(seed, 4, clipped=True))
+    assert plan.moves and plan.bound_seconds * 0.99 <= plan.prediction.seconds < plan.bound_seconds * 1.1
+    assert rough_seconds(short, machine, more_batches=20) == pytest.approx(plan.bound_seconds, rel=0.03)
+
+
+def test_what_is_written_in_every_batch_goes_to_ram_and_what_is_only_read_to_the_ssd():
+    trace = network(1, 8, clipped=True)
+    state = sum(tensor.size for tensor in trace.tensors if tensor.kind == "weights")
+    rate = 24 * state / trace.seconds
+    plan = make_plan(trace, Machine(state, rate, rate, 2 * state, 8 * rate))
+    assert plan.prediction.host_written["gradients"] > state
+    assert 0 < written(plan) <= 2 * state
+
+
+def test_a_cap_on_writes_is_kept_and_its_cost_is_known():
+    trace = network(2, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    machine = Machine(demand // 3, *[3 * demand / trace.seconds] * 2)
+    free = make_plan(trace, machine)
+    rate = written(free) / free.prediction.seconds
+    capped, loose = (make_plan(trace, replace(machine, write_cap=rate * share)) for share in (0.4, 2))
+    assert written(capped) < written(free) and written(capped) <= 0.4001 * rate * capped.prediction.seconds
+    assert capped.uncapped_seconds == free.prediction.seconds < capped.prediction.seconds
+    assert loose.moves == free.moves and not loose.uncapped_seconds
+
+
+def test_any_batch_of_a_step_may_be_as_long_as_the_longest():
+    trace = network(0, 3)
+    start, stop = trace.batch_starts[1:]
+    doubled = [t.kind == "activations" and start <= t.born < stop for t in trace.tensors]
+    tensors = [t._replace(size=t.size * (1 + twice)) for t, twice in zip(trace.tensors, doubled, strict=True)]
+    even = with_largest_batch_throughout(replace(trace, tensors=tuple(tensors)))
+    assert [t.size for t in even.tensors] == [t.size * (1 + (t.kind == "activations")) for t in trace.tensors]

@@ -1,0 +1,1 @@
+"""Offloads any PyTorch code, by finding its modules, optimizers and steps as it runs."""
