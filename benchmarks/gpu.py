@@ -17,11 +17,18 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from gpu_row import METHODS, Job, train
+from gpu_row import METHODS, OURS, Job, train
 
 GIB = 1 << 30
 MIXED, CLIPPED = {"precision": "bf16-mixed"}, {"gradient_clip_val": 1.0}
 ACCUMULATED = MIXED | CLIPPED | {"accumulate_grad_batches": 4}
+CARD_24, PC = int(0.9 * 24e9), {"host_memory": "48GB", "ssd_bandwidth": "6GB/s"}
+
+
+def long_step(batches: int) -> dict[str, Any]:
+    return ACCUMULATED | {"accumulate_grad_batches": batches}
+
+
 # A 24 GB card's default budget is 21 GiB.
 CASES = {
     "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
@@ -34,6 +41,8 @@ CASES = {
         "8b", 4, 72 * GIB, {"accumulate_grad_batches": 4}, steps=6, options={"host_memory": 0}
     ),
     "8b-24g": Job("8b", 2, 21 * GIB, ACCUMULATED, steps=6),
+    "8b-4x32": Job("8b", 4, CARD_24, long_step(32), steps=5, options=PC),
+    "8b-16x8": Job("8b", 16, CARD_24, long_step(8), steps=5, options=PC, chunked_loss=True),
     "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
 }
 COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905
@@ -50,8 +59,14 @@ def measure(job: Job) -> dict[str, Any]:
         return json.loads(output.read_text()) if output.exists() else {"problem": "failed"}
 
 
+def steady_steps(result: dict[str, Any]) -> list[dict[str, float]]:
+    """Two steps are profiled, and the third starts from another state."""
+    steps = result["steps"]
+    return steps[3:][-STEADY_STEPS:] or steps[-1:]
+
+
 def seconds_of(result: dict[str, Any]) -> list[float]:
-    return [step["seconds"] for step in result["steps"][-STEADY_STEPS:]]
+    return [step["seconds"] for step in steady_steps(result)]
 
 
 def agreement(job: Job, result: dict[str, Any], stock: dict[str, Any]) -> str:
@@ -60,14 +75,14 @@ def agreement(job: Job, result: dict[str, Any], stock: dict[str, Any]) -> str:
     if (result["losses"], result["digest"]) == (stock["losses"], stock["digest"]):
         return "same bits"
     # The fastest attention kernels sum in no fixed order, so two stock runs differ too.
-    exact = job.deterministic and job.method == "teraio"
+    exact = job.deterministic and job.method in OURS
     return "within 1%" if not exact and np.allclose(result["losses"], stock["losses"], 0.01) else "DIFFERS"
 
 
 def cells(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> list[str]:
     if "problem" in result:
         return [result["problem"], *[""] * (len(COLUMNS) - 3)]
-    seconds, steady = seconds_of(result), result["steps"][-STEADY_STEPS:]
+    seconds, steady = seconds_of(result), steady_steps(result)
     return [
         f"{job.tokens_a_step / median(seconds):,.0f}",
         f"{median(seconds_of(stock)) / median(seconds):.0%}" if stock else "",

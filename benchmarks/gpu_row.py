@@ -19,9 +19,12 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from teraio_lightning import TeraIOStrategy
+from teraio_lightning import TeraIOStrategy, offload
+from teraio_lightning.estimation.causal_lm import chunked_loss
+from teraio_lightning.offloader import Offloader
 
-METHODS = ("stock", "teraio", "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
+OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
+METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "tiny": (256, 512, 24, 4, 4, 32000),
     "400m": (1024, 2816, 26, 16, 16, 32000),
@@ -41,6 +44,7 @@ class Job:
     length: int = 2048
     steps: int = 7
     fused: bool = True
+    chunked_loss: bool = False
     method: str = "stock"
     deterministic: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -69,7 +73,11 @@ class Module(L.LightningModule):
     def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
         saved_on_host = self.job.method == "fsdp-offload"
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if saved_on_host else nullcontext():
-            return self.net(tokens, labels=tokens).loss
+            return (
+                chunked_loss(self.net, tokens)
+                if self.job.chunked_loss
+                else self.net(tokens, labels=tokens).loss
+            )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.job.fused or None)
@@ -117,8 +125,8 @@ class Probe(L.Callback):
         self.measured: list[Any] = []
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
-        if self.job.method == "teraio":
-            trainer.strategy.offloader.on_step.append(self.measured.append)
+        if Offloader.current:
+            Offloader.current.on_step.append(self.measured.append)
         else:
             self.cap()
         self.before = self.totals()
@@ -150,7 +158,7 @@ class Probe(L.Callback):
         for step, measured in zip(self.result["steps"], self.measured, strict=False):
             names = "stall_seconds host_read host_written ssd_read ssd_written recomputed unplanned_fetches"
             step |= {name: getattr(measured, name) for name in names.split()}
-        if self.job.method == "teraio" and (plan := trainer.strategy.offloader.stats.plan):
+        if Offloader.current and (plan := Offloader.current.stats.plan):
             self.result["predicted"] = plan.prediction.seconds
         if self.job.deterministic and "fsdp" not in self.job.method:
             with torch.no_grad():
@@ -180,6 +188,7 @@ def train(job: Job, output: Path) -> None:
     random = torch.Generator().manual_seed(1)
     batches = torch.randint(32000, (job.steps * job.batches_a_step, job.rows, job.length), generator=random)
     try:
-        trainer.fit((Sharded if sharded else Module)(job), torch.utils.data.DataLoader(batches, None))
+        with offload(memory_budget=job.budget, **job.options) if job.method == "offload" else nullcontext():
+            trainer.fit((Sharded if sharded else Module)(job), torch.utils.data.DataLoader(batches, None))
     except torch.OutOfMemoryError:
         output.write_text(json.dumps({"problem": "out of memory"}))

@@ -13,13 +13,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RESIDENCY, BUDGET = "memory/test_residency.py", "memory/test_budget.py"
 ACCESS, FAST = "dispatch/test_direct_access.py", "dispatch/test_fast_path.py"
+WEIGHTS = "execution/test_weights.py"
 EARLY, RANDOM = "optim/test_early_update.py", "test_random_programs.py"
 
 # Name: the module, its code, what that becomes, and the tests that must notice.
 MUTATIONS = {
     "a write leaves the copy clean": (
         "dispatch/runner",
-        "self._residency.mark_dirty(record)",
+        "(self._residency.expose if exposed else self._residency.mark_dirty)(record)",
         "pass",
         RESIDENCY,
     ),
@@ -66,7 +67,20 @@ MUTATIONS = {
         "self._registry.resident += record.size // 2\n",
         BUDGET,
     ),
-    "a breach of the budget is not reported": ("memory/budget", "if not self.needed:", "if True:", BUDGET),
+    "a breach of the budget is not reported": ("dispatch/runner", "if self._shortage:", "if False:", BUDGET),
+    "a stale cast is reused": ("execution/casts", "source = weight.version, ", "source = 0, ", WEIGHTS),
+    "a cast that is held is handed out again": (
+        "execution/casts",
+        "(cast.tensor)) == 1",
+        "(cast.tensor))",
+        WEIGHTS,
+    ),
+    "a write through a pointer is lost": (
+        "memory/residency",
+        "if record.exposed and (",
+        "if False and (",
+        WEIGHTS,
+    ),
     "untracked results are not charged": (
         "dispatch/mode",
         "memory.slack -= storage.nbytes()",

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from teraio_lightning import TeraIOStrategy
+from teraio_lightning import TeraIOStrategy, offload
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.offloader import Offloader
 from teraio_lightning.planning import planner, relaxation
@@ -256,3 +256,19 @@ def run_python(*arguments, timeout=400, check=True, **variables):
     )
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
+
+
+def compare_loop(loop, **options):
+    """`compare` for code without a Trainer. Returns the stats and the offloader."""
+    L.seed_everything(0, verbose=False)
+    stock = bits(loop(None))
+    gc.collect()
+    L.seed_everything(0, verbose=False)
+    with offload(**{"offload_dirs": "ssd"} | TIGHT | options) as run:
+        result = loop(run)
+        offloader = Offloader.current
+    assert stock and bits(result) == stock
+    stats = run.stats
+    assert stats.ssd_read_bytes > stats.budget_bytes >= stats.peak_bytes - KIB
+    assert not [path for path in Path().glob("ssd*/*") if path.is_file()]
+    return stats, offloader

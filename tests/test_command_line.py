@@ -1,5 +1,6 @@
 """`teraio`, LightningCLI and Hydra."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from lightning.pytorch.cli import LightningCLI
 from support import MIB, Model, batches
 from transformers import LlamaConfig
 
-from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy, cli
+from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy, cli, doctor
 from teraio_lightning.config import Share
 
 
@@ -44,16 +45,42 @@ def teraio(monkeypatch, capsys):
 
 def test_doctor(teraio):
     Path("file").touch()
-    output = teraio("doctor", "ssd", "file/ssd", "/dev/shm", status=1)
+    output = teraio("doctor", "--seconds=0.3", "ssd", "file/ssd", "/dev/shm", status=1)
     for expected in (
         "device: ",
         "file system: ",
         "bandwidth: reads",
+        "sustained writes: ",
         "transfers: ",
         "writable directory",
         "is in RAM",
     ):
         assert expected in output
+
+
+def test_doctor_shows_a_drives_model_and_wear(monkeypatch):
+    for folder in ("nvme0n1/device", "nvme0n1/nvme0n1p1", "bin"):
+        Path(folder).mkdir(parents=True)
+    Path("nvme0n1/nvme0n1p1/partition").touch()
+    Path("nvme0n1/device/model").write_text("Some SSD 2TB   \n")
+    log = {"nvme_smart_health_information_log": {"percentage_used": 7, "data_units_written": 10**8}}
+    Path("bin/smartctl").write_text(f"#!/bin/sh\necho '{json.dumps(log)}'")
+    Path("bin/smartctl").chmod(0o700)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()))
+    assert list(doctor.describe_drive(Path("nvme0n1/nvme0n1p1"))) == [
+        "  drive: Some SSD 2TB",
+        "  wear: 7% of its rated life, with 51.2 TB written",
+    ]
+
+
+def test_estimate_as_json_and_with_a_progress_bar(teraio, monkeypatch):
+    LlamaConfig(num_hidden_layers=2, vocab_size=4096).save_pretrained("model")
+    flags = ["model", "--gpu=RTX 3090", "--memory-budget=2GB", "--tokens=2M", "--no-advice"]
+    result = json.loads(teraio("estimate", *flags, "--json"))
+    assert result["training_seconds"] == pytest.approx(2e6 / 2048 * result["step_seconds"])
+    assert result["drive_life_days"] == pytest.approx(1200 / result["terabytes_written_a_day"])
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "tracing and planning:" in teraio("estimate", *flags)
 
 
 def test_estimate_then_report(teraio):

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from launching import loopback
 from support import ROOT, run_python
 from tokenizers import ByteLevelBPETokenizer
@@ -58,6 +59,17 @@ def test_finetune_on_a_users_file(pretrained):
 
 def test_lora(pretrained):
     assert OFFLOADED in run("lora.py", *pretrained, "--budget", "7MiB")
+
+
+def test_the_chunked_loss_example(pretrained, monkeypatch):
+    small = ["--batch-size=2", "--accumulate=2", "--host-memory=0"]
+    assert OFFLOADED in run("chunked_loss.py", *pretrained, *small, TERAIO_MEMORY_BUDGET="16MiB")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from chunked_loss import chunked_loss
+
+    hidden, head, labels = torch.randn(2, 5, 8), torch.nn.Linear(8, 9), torch.tensor([[3, 1, 4, 8, -100]] * 2)
+    both = chunked_loss(hidden, head, labels, 3), torch.nn.functional.cross_entropy(head(hidden).mT, labels)
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, head.weight)) for loss in both))
 
 
 def test_fsdp():

@@ -156,6 +156,29 @@ def test_optimizer_hooks():
     assert order == ["ours", "theirs"] and private.takes_step_hooks(optimizer)
 
 
+def test_what_offload_patches_sees_every_call(monkeypatch):
+    seen = []
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (seen.append((a, k)), original(*a, **k))[1])
+
+    watch(torch.nn.Module, private.MODULE_CALL)
+    watch(torch.autograd, private.RUN_BACKWARD)
+    watch(torch.autograd.profiler.record_function, "__exit__")
+    loss = (layer := torch.nn.Linear(1, 1))(torch.ones(1))
+    loss.register_hook(lambda _: seen.append(private.in_backward()))
+    torch.autograd.grad(loss, layer.weight, create_graph=True)
+    with pytest.raises(ZeroDivisionError):
+        torch.optim.SGD(layer.parameters()).step(lambda: 1 / 0)
+    (forward, _), (backward, options), in_backward, (label, _) = seen
+    assert forward[0] is layer and backward[3] is True and options["accumulate_grad"] is False
+    assert (
+        in_backward and not private.in_backward() and label[0].name.startswith(private.OPTIMIZER_STEP_LABEL)
+    )
+    assert private.version_of(torch.ones(1).add_(1)) == 1
+
+
 def test_ddp_sizes_its_buckets_through_the_functions_that_are_patched():
     assert "dist._compute_bucket_assignment_by_size(" in inspect.getsource(
         torch.nn.parallel.DistributedDataParallel

@@ -80,15 +80,9 @@ class CausalLM(LightningModule):
                         setattr(parent, name, _Lora(child, setup.lora_rank))
 
     def training_step(self, tokens: torch.Tensor, batch_idx: int) -> Any:
-        if not self._setup.chunked_loss:
-            return self.net(input_ids=tokens, labels=tokens, use_cache=False).loss
-        hidden = self.net.base_model(input_ids=tokens, use_cache=False).last_hidden_state.flatten(0, 1)
-        parts = zip(hidden.split(_LOSS_CHUNK), tokens.flatten().split(_LOSS_CHUNK), strict=True)
-        return sum(checkpoint(self._summed_loss, *part, use_reentrant=False) for part in parts) / len(hidden)
-
-    def _summed_loss(self, hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits = self.net.get_output_embeddings()(hidden)
-        return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+        if self._setup.chunked_loss:
+            return chunked_loss(self.net, tokens)
+        return self.net(input_ids=tokens, labels=tokens, use_cache=False).loss
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
@@ -100,6 +94,18 @@ class CausalLM(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return OPTIMIZERS[self._setup.optimizer](trained)
+
+
+def chunked_loss(net: Any, tokens: torch.Tensor) -> Any:
+    """Costs what the manual's recipe does. Its labels are not shifted."""
+
+    def summed(hidden: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = net.get_output_embeddings()(hidden)
+        return torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum")
+
+    hidden = net.base_model(input_ids=tokens, use_cache=False).last_hidden_state.flatten(0, 1)
+    parts = zip(hidden.split(_LOSS_CHUNK), tokens.flatten().split(_LOSS_CHUNK), strict=True)
+    return sum(checkpoint(summed, *part, use_reentrant=False) for part in parts) / len(hidden)
 
 
 class _Lora(torch.nn.Module):

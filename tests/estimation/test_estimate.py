@@ -1,12 +1,16 @@
 """Estimates, which are simulated, against a real run and against arithmetic."""
 
+import itertools
+import sys
+
 import pytest
 import torch
 from support import MIB, Model, Net, Side, assert_same_bits, batches
 from transformers import LlamaConfig
 
 from teraio_lightning import ConfigError, estimate
-from teraio_lightning.estimation.causal_lm import CausalLM
+from teraio_lightning.estimation.causal_lm import OPTIMIZERS, CausalLM
+from teraio_lightning.estimation.result import as_json, describe
 
 CONFIG = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=4, vocab_size=4096)
 PARAMETERS = 4 * (4 * 4096 + 3 * 14336) * 4096 + 2 * 4096 * 4096
@@ -30,9 +34,10 @@ def test_a_config_beyond_the_budget():
     assert result.fits and 16 * PARAMETERS < result.demand < 22 * PARAMETERS
     twice, four_times, *_ = result.what_if.values()
     assert result.share_of_ideal < twice < four_times <= 1 and len(result.what_if) == 5
-    assert f"{result.terabytes_written_a_day:.0f} TB written a day" in str(result) and "Simulated" in str(
-        result
-    )
+    assert result.tokens_per_second == pytest.approx(5 * 2048 / result.step_seconds)
+    first, second, third, *_ = describe(result).splitlines()
+    assert first.startswith(f"Fits: {result.tokens_per_second:,.0f} tokens/s, so 1,000,000,000 tokens take")
+    assert f"lasts {1200 / result.terabytes_written_a_day:.0f} days" in second and "Simulated" in third
 
 
 def test_sharding_and_precision():
@@ -40,13 +45,59 @@ def test_sharding_and_precision():
     assert sharded.demand < whole.demand / 2 and sharded.step_seconds < whole.step_seconds / 5
 
 
-@pytest.mark.parametrize("clip", [None, 1.0])
-@pytest.mark.parametrize(("precision", "state"), [("32-true", 16), ("bf16-mixed", 16), ("bf16-true", 8)])
-def test_every_precision_with_and_without_clipping(precision, state, clip):
-    config = LlamaConfig(hidden_size=2048, intermediate_size=4096, num_hidden_layers=2, vocab_size=1024)
-    parameters = (2 * (4 * 2048 + 3 * 4096) + 2 * 1024) * 2048
-    result = estimate(config, sequence_length=16, precision=precision, gradient_clip_val=clip, gpu="rtx4090")
-    assert result.fits and state * parameters <= result.demand < 1.15 * state * parameters
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_every_combination_of_flags_that_shape_the_trace(precision, optimizer):
+    config = LlamaConfig(hidden_size=2048, intermediate_size=4096, num_hidden_layers=1, vocab_size=1024)
+    parameters, word = (4 * 2048 + 3 * 4096 + 2 * 1024) * 2048, 2 if precision == "bf16-true" else 4
+    state = {"adamw": 2 * word, "adamw-8bit": 2, "adafactor": 0, "sgd": word}[optimizer]
+    for clip, lora_rank, chunked_loss in itertools.product([None, 1.0], [None, 4], [False, True]):
+        result = estimate(
+            config,
+            sequence_length=16,
+            precision=precision,
+            gradient_clip_val=clip,
+            optimizer=optimizer,
+            lora_rank=lora_rank,
+            chunked_loss=chunked_loss,
+        )
+        least = (4 if precision == "32-true" else 2) if lora_rank else 2 * word + state
+        assert result.fits and least * parameters <= result.demand < 1.5 * least * parameters
+
+
+def test_a_hopeless_job_is_called_so_and_told_what_to_change():
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=3, vocab_size=4096)
+    machine = {"gpu": "rtx4090", "memory_budget": "1GB", "ssd_bandwidth": "3GB/s", "precision": "bf16-mixed"}
+    result = estimate(config, sequence_length=512, accumulate_grad_batches=8, **machine)
+    found, text = as_json(result, advise=True), str(result)
+    assert found["hopeless"] and "hopeless" in text and "changes the numerics" in text
+    gains, numerics = (
+        {c["change"]: c[key] for c in found["changes"]} for key in ("speedup", "changes_numerics")
+    )
+    assert list(gains.values()) == sorted(gains.values(), reverse=True) and min(gains.values()) > 1
+    assert numerics["LoRA of rank 16"] and numerics["pure bf16"] and numerics["an 8-bit optimizer"]
+    assert not numerics["2x the SSDs (5.6 GiB/s)"] and any("host RAM" in change for change in gains)
+    assert found["best_split"]["change"] == "batches of 8, accumulating 1"
+    split = estimate(config, sequence_length=512, batch_size=8, **machine)
+    assert split.tokens_per_second == pytest.approx(found["best_split"]["tokens_per_second"], rel=0.15)
+
+
+def test_rates_of_ones_own_and_a_cap_on_writes():
+    preset = estimate(CONFIG, gpu="rtx5090", memory_budget="8GB")
+    rates = {"gpu_memory": "32GB", "fp32_tflops": 63, "memory_bandwidth": "1.5TB/s", "host_link": "50GB/s"}
+    assert estimate(CONFIG, gpu="l40s", memory_budget="25%", **rates).step_seconds == preset.step_seconds
+    capped = estimate(CONFIG, gpu="rtx5090", memory_budget="8GB", max_ssd_writes="20TB/day")
+    assert capped.terabytes_written_a_day <= 20.001 < preset.terabytes_written_a_day
+    assert "max_ssd_writes costs" in describe(capped)
+
+
+def test_a_long_accumulation_is_extrapolated(monkeypatch):
+    options = {"memory_budget": "8GB", "accumulate_grad_batches": 16, "precision": "bf16-mixed"}
+    whole = estimate(CONFIG, **options)
+    monkeypatch.setattr(sys.modules["teraio_lightning.estimation.estimate"], "_MOST_OPERATORS", 1)
+    short = estimate(CONFIG, **options)
+    assert "a step of 8 batches" in describe(short)
+    assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.05)
 
 
 def test_what_cannot_fit_says_what_would():
@@ -78,7 +129,10 @@ def test_bad_input(tmp_path):
         ((Model(depth=1),), {}, "example batch"),
         ((Routed(depth=1), batches().dataset[0]), {}, "depends on data"),
         ((tmp_path / "config.json",), {}, "Cannot build"),
-        ((torch.nn.Linear(2, 2),), {}, "Cannot build"),
+        ((torch.nn.Linear(2, 2),), {}, "Give a LightningModule"),
+        ((CONFIG,), {"tokens": "lots"}, "tokens='lots'"),
+        ((CONFIG,), {"gpu_memory": 24}, "with its unit"),
+        ((Model(depth=1), batches().dataset[0]), {"lora_rank": 8}, "Change them there"),
         ((CONFIG,), {"gpu": "h10"}, "Did you mean 'h100'"),
         ((CONFIG,), {"devices": 0}, "devices=0"),
     ]:

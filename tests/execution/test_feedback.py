@@ -5,11 +5,14 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import lightning as L
+import pytest
 from support import MIB, Model, batches, compare
 
 from teraio_lightning.execution.meter import Meter
 from teraio_lightning.offloader import Offloader
 from teraio_lightning.planning.measurement import Span
+from teraio_lightning.planning.what_if import what_if
 
 
 def run_with(monkeypatch, caplog, change):
@@ -60,3 +63,31 @@ def test_a_run_that_keeps_to_its_plan_gives_its_summary_once(monkeypatch, caplog
     assert log.count("s a step, predicted") == 1 and "slower since" not in log and last is first
     assert re.search(r"SSD: [\d.]+ MiB in use; [\d.]+ TB written a day, so a drive .* lasts", log)
     assert re.search(r"planning .*the training step", log)
+
+
+def test_steps_are_held_to_the_cap_on_writes(caplog):
+    steps = []
+
+    class Listener(L.Callback):
+        def on_train_start(self, trainer, _):
+            if offloader := Offloader.current:
+                offloader.on_step.append(steps.append)
+
+    with caplog.at_level(logging.INFO):
+        compare(
+            lambda side: side.fit(Model(depth=2), batches(4), callbacks=[Listener()]),
+            max_ssd_writes="1TB/day",
+        )
+    assert all(0 < step.ssd_written <= step.seconds * 1e12 / 86400 for step in steps) and len(steps) == 4
+    assert "max_ssd_writes costs" in caplog.text
+
+
+def test_what_would_help_starts_from_the_measured_step():
+    stats = compare(lambda side: side.fit(Model(depth=2), batches(4))).offloader.stats
+    slow = replace(stats.measured, seconds=2 * stats.plan.prediction.seconds, spans=())
+    slow = replace(slow, stall_seconds=stats.plan.prediction.stall_seconds)
+    shares = what_if(stats.trace, stats.plan, recompute=True, measured=slow)
+    assert shares.pop("kernels and Python as fast as when profiled") == pytest.approx(
+        stats.plan.prediction.share_of_ideal
+    )
+    assert shares and max(shares.values()) < 0.6

@@ -8,9 +8,9 @@ import pytest
 import torch
 from cuda_support import DATA, OPTIONS, compare_on_gpu, delayed_model
 from launching import with_lightning
-from support import MIB, Side, compare, needs_a_real_device
+from support import MIB, Model, Side, batches, compare, needs_a_real_device
 
-from teraio_lightning import BudgetError
+from teraio_lightning import BudgetError, estimate
 
 
 @pytest.mark.parametrize(
@@ -77,3 +77,11 @@ def test_fsdp_on_one_gpu():
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_nccl():
     with_lightning("ddp", "ddp_options", "fsdp", "fsdp_mixed_precision", accelerator="cuda")
+
+
+def test_an_estimate_for_this_machine(monkeypatch):
+    monkeypatch.setattr("teraio_lightning.estimation.local._SIDE", 256)
+    monkeypatch.setattr("teraio_lightning.estimation.local._TYPICAL_VOLUME", 0)
+    monkeypatch.setenv("TERAIO_SSD_BANDWIDTH", "10MB/s")
+    stored = estimate(Model(depth=1), batches().dataset[0], gpu="local")._stored
+    assert 0.5 < stored.budget / torch.cuda.mem_get_info()[1] <= 0.9 and stored.plan.machine.ssd_read == 1e7

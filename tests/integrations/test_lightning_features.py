@@ -217,8 +217,16 @@ def test_asynchronous_checkpoints_are_refused():
         L.Trainer(strategy=TeraIOStrategy(), plugins=[AsyncCheckpointIO()], accelerator="cpu", **QUIET)
 
 
-def test_the_pytorch_lightning_package_does_not_know_the_strategy():
-    import pytorch_lightning
+def test_the_tuner_settles_on_a_batch_that_trains():
+    class Tunable(Model):
+        batch_size = 1
+        validation_step = L.LightningModule.validation_step
 
-    with pytest.raises(ValueError, match="invalid strategy name"):
-        pytorch_lightning.Trainer(strategy="teraio", **QUIET)
+        def train_dataloader(self):
+            return DataLoader(torch.arange(256 * 24).reshape(256, 24) % VOCAB, self.batch_size)
+
+    side, model = Side(TIGHT), Tunable(depth=1)
+    trainer = side.trainer(max_steps=4)
+    Tuner(trainer).scale_batch_size(model, init_val=2, steps_per_trial=2)
+    trainer.fit(model)
+    assert 2 < model.batch_size < 64 and trainer.global_step == 4

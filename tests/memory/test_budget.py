@@ -1,13 +1,14 @@
 """The budget by PyTorch's own count of what it allocates, with the planner at full effort."""
 
 import ctypes
+import re
 from contextlib import contextmanager
 from itertools import accumulate
 
 import lightning as L
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, Model, batches, compare, open_offloader
+from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_offloader
 
 from teraio_lightning import BudgetError
 
@@ -73,3 +74,21 @@ def test_an_operator_that_cannot_fit_is_reported():
             with offloader.step(optimizer := torch.optim.SGD([tensor])):
                 optimizer.step()
         assert ctypes.c_float.from_address(tensor.data_ptr()).value == -1
+
+
+@pytest.mark.cpu_only
+def test_the_error_comes_in_the_first_forward_pass_and_its_advice_works():
+    def fit(rows, budget):
+        (model := Model(depth=1)).net.head = torch.nn.Linear(WIDTH, 32_000, bias=False)
+        model.net.head.requires_grad_(False)
+        model.on_before_backward = lambda _: reached.append("backward")
+        Side(TIGHT | {"memory_budget": budget}).fit(model, batches(3, rows=rows))
+
+    reached = []
+    with pytest.raises(BudgetError) as caught:
+        fit(8, "48MiB")
+    text = str(caught.value)
+    assert not reached and "mm on 384 x 96, 96 x 32000, at or after net.head" in text
+    assert 'see "A chunked loss"' in text and "## A chunked loss" in (ROOT / "docs/sizing.md").read_text()
+    fit(8, re.search(r'memory_budget="(\w+)"', text)[1])
+    fit(int(re.search(r"batches of at most (\d+), not 8", text)[1]), "48MiB")

@@ -7,6 +7,7 @@ import time
 import weakref
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -141,3 +142,23 @@ def test_calibration_is_cached_and_survives_a_damaged_cache(monkeypatch, tmp_pat
         assert len(measured) == 1 and drive.extents.end == 0
         next(tmp_path.glob("cache/teraio/*.json")).write_bytes(os.urandom(20))
         assert min(calibration.calibrate(drive, MIB, measured.append)) > 0 and len(measured) == 2
+
+
+def test_the_sustained_rate_is_that_after_the_write_cache(monkeypatch):
+    class CachedDrive:
+        """Writes 2 GB/s for 10 GiB, then a quarter of that, by a clock of its own."""
+
+        now = written = 0
+        extents = SimpleNamespace(give_back=lambda *_: None)
+        lock = threading.Lock()
+
+        def write(self, buffer, offset):
+            with self.lock:
+                self.written += len(buffer)
+                self.now += len(buffer) / (2e9 if self.written < 10 << 30 else 5e8)
+
+        take, free_space, shrink = (lambda *_: 0), (lambda _: 1 << 40), (lambda _: None)
+
+    drive = CachedDrive()
+    monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: drive.now))
+    assert calibration.measure_sustained_writes(drive, 16 * MIB, 30, str) == pytest.approx(5e8)

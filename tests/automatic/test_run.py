@@ -1,0 +1,111 @@
+"""`teraio run` against `python`."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from launching import loopback
+from support import ACCELERATOR, run_python
+
+RUN = ("-m", "teraio_lightning", "run")
+TIGHT = ("--memory-budget", "3MiB" if ACCELERATOR == "cpu" else "160MiB", "--min-tensor-size=16KiB")
+TRAINING = f"""
+import atexit, hashlib, os, sys
+assert "torch" not in sys.modules
+import torch
+assert not torch.cuda.is_initialized()
+width = {256 if ACCELERATOR == "cpu" else 1280}
+torch.manual_seed(0)
+net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8))).to("{ACCELERATOR}")
+optimizer, backward = torch.optim.AdamW(net.parameters()), torch.Tensor.backward
+if "fabric" in sys.argv:
+    from lightning.fabric import Fabric
+    fabric = Fabric("cpu", sys.argv[-1], devices=2)
+    fabric.launch()
+    (net, optimizer), backward = fabric.setup(net, optimizer), fabric.backward
+elif "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    net = torch.nn.parallel.DistributedDataParallel(net)
+torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))
+for x in torch.randn(4, 8, width):
+    backward(net(x.to("{ACCELERATOR}")).square().mean())
+    optimizer.step()
+    optimizer.zero_grad()
+
+@atexit.register
+def show():
+    data = b"".join(bytes(p.detach().cpu().numpy()) for p in net.parameters())
+    os.write(1, f"{{hashlib.sha256(data).hexdigest()}}\\n".encode())
+"""
+
+
+def assert_offloaded_alike(ours, stock):
+    assert ours.stdout == stock.stdout != "" and ours.stderr.count("plan frozen after step 2") == 1
+    assert re.search(r"SSD reads per step.*: [\d.]+ MiB", ours.stderr) and "Traceback" not in ours.stderr
+
+
+@pytest.mark.any_device
+def test_a_training_script():
+    Path("train.py").write_text(TRAINING)
+    ours = run_python(*RUN, *TIGHT, "--offload_dirs", "ssd", "--report", "plan.html", "train.py")
+    assert_offloaded_alike(ours, run_python("train.py"))
+    assert (
+        "s a step, predicted" in ours.stderr and Path("plan.html").exists() and not list(Path().glob("ssd/*"))
+    )
+
+
+def test_ddp_under_torchrun_and_the_fabric_strategy():
+    def torchrun(*arguments):
+        port = f"--master-port={loopback()['MASTER_PORT']}"
+        launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", port)
+        return run_python(*launcher, *arguments)
+
+    Path("train.py").write_text(TRAINING)
+    stock = torchrun("train.py")
+    assert_offloaded_alike(torchrun(*RUN, *TIGHT, "train.py"), stock)
+    Path("train.py").write_text("import teraio_lightning" + TRAINING)
+    variables = loopback() | {"TERAIO_MEMORY_BUDGET": "3MiB", "TERAIO_MIN_TENSOR_SIZE": "16KiB"}
+    assert_offloaded_alike(run_python("train.py", "fabric", "teraio", **variables), stock)
+
+
+@pytest.mark.parametrize("target", [("job/main.py",), ("-m", "job.main"), ("job",)], ids=str)
+@pytest.mark.parametrize(
+    "ending",
+    ["pass", "sys.exit(3)", "sys.exit('why')", f"os.kill(os.getpid(), {signal.SIGTERM:d})", "1 / 0"],
+)
+def test_arguments_imports_output_and_status(target, ending):
+    Path("job").mkdir()
+    script = (
+        f"import os, sys\nprint(__name__, sys.argv, sys.path[0], sys.modules[__name__].os is os)\n{ending}"
+    )
+    for name in ("main.py", "__main__.py"):
+        Path("job", name).write_text(script)
+    arguments = (*target, "--memory-budget", "x", "-m", "--", "--help")
+    ours, stock = (
+        run_python(*prefix, *arguments, check=False, PYTHONUNBUFFERED="1")
+        for prefix in ((*RUN, "--checksums"), ())
+    )
+    assert (ours.stdout, ours.returncode) == (stock.stdout, stock.returncode)
+    assert ours.stderr.splitlines() == [line for line in stock.stderr.splitlines() if "runpy" not in line]
+
+
+def test_ctrl_c():
+    Path("loop.py").write_text("import os, torch\nos.kill(os.getpid(), 2)\nwhile True: torch.ones(1)")
+    done = run_python(*RUN, "loop.py", check=False)
+    assert done.returncode == -signal.SIGINT and done.stderr.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "Name what to run"),
+        (("missing.py",), "no script 'missing.py'"),
+        (("-m", "missing.main"), "no module 'missing.main'"),
+        (("--memory-budget", "20", "x.py"), 'such as "20GiB"'),
+        (("--memory-bugdet", "20GiB", "x.py"), "--memory-bugdet"),
+    ],
+)
+def test_bad_commands(arguments, message):
+    done = run_python(*RUN, *arguments, check=False)
+    assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
