@@ -35,7 +35,7 @@ def run(target: str, arguments: list[str], *, is_module: bool, report: str | Non
         elif os.path.isfile(target) and target.endswith(".py"):
             _run_as_main(os.path.abspath(target))
         else:
-            runpy.run_path(target, run_name="__main__")
+            runpy.run_path(os.path.abspath(target), run_name="__main__")
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):

@@ -13,6 +13,7 @@ from teraio_lightning import offload
 from teraio_lightning.offloader import Offloader
 
 pytestmark = pytest.mark.any_device
+ONE = {"accelerator": ACCELERATOR, "devices": 1}
 folders = (f"run{number}" for number in itertools.count())
 
 
@@ -33,7 +34,7 @@ def with_fabric(fabric):
 
 
 def test_fabric_inside_offload():
-    stats, _ = compare_loop(lambda run: with_fabric(L.Fabric(ACCELERATOR, devices=1, precision="bf16-mixed")))
+    stats, _ = compare_loop(lambda run: with_fabric(L.Fabric(**ONE, precision="bf16-mixed")))
     assert stats.planned and stats.steps == 7
 
 
@@ -44,7 +45,7 @@ def test_the_fabric_strategy(kind, monkeypatch):
     results = []
     for strategy in ("auto", "teraio"):
         L.seed_everything(0, verbose=False)
-        results.append(with_fabric(kind(ACCELERATOR, strategy, devices=1)))
+        results.append(with_fabric(kind(**ONE, strategy=strategy)))
     offloader = Offloader.current
     with offload():  # which ends the strategy's
         pass

@@ -141,7 +141,7 @@ def test_a_teacher_is_part_of_the_step():
         for tokens in data(5):
             with torch.no_grad():
                 target = teacher(tokens)
-            torch.nn.MSELoss()(net(tokens), target).backward()
+            torch.nn.CrossEntropyLoss()(net(tokens), target.softmax(1)).backward()
             optimizer.step()
             optimizer.zero_grad()
         return state(net, optimizer)

@@ -21,7 +21,7 @@ net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(8))).to
 optimizer, backward = torch.optim.AdamW(net.parameters()), torch.Tensor.backward
 if "fabric" in sys.argv:
     from lightning.fabric import Fabric
-    fabric = Fabric("cpu", sys.argv[-1], devices=2)
+    fabric = Fabric(accelerator="cpu", strategy=sys.argv[-1], devices=2)
     fabric.launch()
     (net, optimizer), backward = fabric.setup(net, optimizer), fabric.backward
 elif "RANK" in os.environ:
@@ -69,7 +69,7 @@ def test_ddp_under_torchrun_and_the_fabric_strategy():
     assert_offloaded_alike(run_python("train.py", "fabric", "teraio", **variables), stock)
 
 
-@pytest.mark.parametrize("target", [("job/main.py",), ("-m", "job.main"), ("job",)], ids=str)
+@pytest.mark.parametrize("target", [("job/main.py",), ("-m", "job.main")], ids=str)
 @pytest.mark.parametrize(
     "ending",
     ["pass", "sys.exit(3)", "sys.exit('why')", f"os.kill(os.getpid(), {signal.SIGTERM:d})", "1 / 0"],
@@ -79,8 +79,7 @@ def test_arguments_imports_output_and_status(target, ending):
     script = (
         f"import os, sys\nprint(__name__, sys.argv, sys.path[0], sys.modules[__name__].os is os)\n{ending}"
     )
-    for name in ("main.py", "__main__.py"):
-        Path("job", name).write_text(script)
+    Path("job/main.py").write_text(script)
     arguments = (*target, "--memory-budget", "x", "-m", "--", "--help")
     ours, stock = (
         run_python(*prefix, *arguments, check=False, PYTHONUNBUFFERED="1")
@@ -109,3 +108,10 @@ def test_ctrl_c():
 def test_bad_commands(arguments, message):
     done = run_python(*RUN, *arguments, check=False)
     assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_folder_with_a_main_module():
+    Path("job").mkdir()
+    Path("job/helper.py").write_text("NAME = 'found'")
+    Path("job/__main__.py").write_text("import os; os.chdir('/'); import helper; print(helper.NAME)")
+    assert run_python(*RUN, "job").stdout == "found\n"

@@ -45,7 +45,8 @@ def test_by_name_and_by_class_with_callbacks_and_a_checkpoint(monkeypatch):
     assert isinstance(strategy, teraio.TeraIOStrategy) and isinstance(strategy, pl.strategies.DDPStrategy)
     for name, value in TIGHT.items():
         monkeypatch.setenv(f"TERAIO_{name.upper()}", str(value))
-    assert (ours := fit("teraio", 2, "last.ckpt")).read
+    ours = fit("teraio", 2, "last.ckpt")
+    assert ours.read
     assert_same_bits(ours.state_dict(), stock.state_dict())
 
 
@@ -54,8 +55,10 @@ def test_its_lightning_cli(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["main.py", "--trainer.accelerator=cpu", *arguments])
         return LightningCLI(Module, run=False).trainer
 
-    for name in ("teraio", "TeraIOStrategy", "teraio_lightning.TeraIOStrategy"):
-        assert type(trainer(f"--trainer.strategy={name}").strategy) is teraio.pl.TeraIOStrategy
+    assert type(trainer("--trainer.strategy=teraio").strategy) is teraio.pl.TeraIOStrategy
+    for name in ("TeraIOStrategy", "teraio_lightning.TeraIOStrategy"):
+        strategy = trainer(f"--trainer.strategy={name}", "--trainer.strategy.recompute=false").strategy
+        assert type(strategy) is teraio.pl.TeraIOStrategy and not strategy.config.recompute
     built = trainer(
         "--trainer.strategy=teraio_lightning.TeraIOFSDPStrategy",
         "--trainer.strategy.memory_budget=1GiB",
