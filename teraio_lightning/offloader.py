@@ -235,6 +235,10 @@ class Offloader:
         with self.memory.lock.between_operators():
             self._controller.end_evaluation_batch()
 
+    def check_budget(self) -> None:
+        """Raises if an operator has exceeded the budget. Within a marked batch, that happens at once."""
+        self._runner.check_budget()
+
     @property
     def stats(self) -> Stats:
         counters, training = self.memory.counters, self._controller.training
@@ -290,7 +294,7 @@ class Offloader:
 
     def _end_batch(self) -> None:
         try:
-            self._runner.check_budget()
+            self.check_budget()
         finally:
             self._runner.step.rows = None
 

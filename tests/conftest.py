@@ -14,6 +14,7 @@ from teraio_lightning.offloader import Offloader
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
+os.environ["USE_HUB_KERNELS"] = "0"  # or transformers downloads kernels on a GPU
 
 from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
 

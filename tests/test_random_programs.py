@@ -12,8 +12,8 @@ import pytest
 import torch
 from support import ACCELERATOR, KIB, assert_same_bits, exported, open_offloader
 
+from teraio_lightning.dispatch.runner import OperatorRunner
 from teraio_lightning.execution.plan_maker import PlanMaker
-from teraio_lightning.memory.budget import Budget
 from teraio_lightning.planning.plan import Machine, Move, Recipe
 from teraio_lightning.planning.planner import make_plan
 
@@ -146,13 +146,14 @@ def check(seed):
 
     with (
         patch.object(PlanMaker, "plan", plan_for),
-        patch.object(Budget, "check", lambda _: None),
+        patch.object(OperatorRunner, "check_budget", lambda _: None),
         open_offloader(memory_budget=budget, host_memory=host, min_tensor_size=KIB) as offloader,
     ):
         ours = run_program(seed, offloader)
     assert_same_bits(ours, run_program(seed))
     assert offloader.stats.traffic.ssd_read > 0
-    assert offloader.stats.peak <= max(budget, offloader.memory.budget.needed) + 40 * KIB
+    shortage = offloader._runner._shortage
+    assert offloader.stats.peak <= (shortage.needed if shortage else budget) + 40 * KIB
     return offloader.stats.recomputed, offloader.stats.early_slices
 
 

@@ -197,6 +197,21 @@ class OffloadingStrategy(ParallelStrategy):
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
+    def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_budget()
+        return super().batch_to_device(*args, **kwargs)
+
+    @override
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        super().post_backward(closure_loss)
+        self._check_budget()
+
+    def _check_budget(self) -> None:
+        """The batch size finder removes all callbacks, so nothing marks its batches."""
+        if self.offloader:
+            self.offloader.check_budget()
+
+    @override
     def on_train_start(self) -> None:
         if self.offloader:  # not earlier: Lightning's own handlers are installed just before this
             self.offloader.signals.watch(getattr(self.cluster_environment, "requeue_signal", None))

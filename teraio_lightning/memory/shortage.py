@@ -78,7 +78,9 @@ class Shortage(NamedTuple):
             advice.append("compile the model's blocks one by one: a compiled graph is one operator")
         shapes = ", ".join(" x ".join(map(str, shape)) or "a scalar" for shape in self.shapes)
         where = (f" on {shapes}" if shapes else "") + (f", at or after {self.module}" if self.module else "")
+        # The allocator's refusal does not tell how much would have done.
+        needed = format_size(self.needed) if self.needed > budget.total else "more than that"
         return budget.error(
             f"memory_budget is {format_size(budget.total)}, but one operator needs "
-            f"{format_size(self.needed)} in memory at once: {self.operator}{where}. {'; or '.join(advice)}."
+            f"{needed} in memory at once: {self.operator}{where}. {'; or '.join(advice)}."
         )

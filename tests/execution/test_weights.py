@@ -12,7 +12,7 @@ pytestmark = pytest.mark.any_device
 
 def casts_by_batch(trace):
     is_cast = [
-        op.name == "aten._to_copy.default" and trace.tensors[op.inputs[0]].kind == "weights"
+        op.name == "aten._to_copy.default" and [trace.tensors[i].kind for i in op.inputs] == ["weights"]
         for op in trace.ops
     ]
     edges = [*trace.batch_starts, len(is_cast)]

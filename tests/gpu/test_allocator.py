@@ -228,7 +228,7 @@ def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
 
 
 def test_what_eviction_cannot_cure_names_the_budget():
-    with offloading(), pytest.raises(BudgetError, match=r"hungry.*Raise memory_budget"):
+    with offloading(), pytest.raises(BudgetError, match=r"more than that.*hungry.*Set memory_budget"):
         hungry(filled(1), BUDGET)
 
 
@@ -263,7 +263,7 @@ def test_the_link_is_measured_within_the_budget():
         kept = [filled(1.25) for _ in range(BUDGET // MIB)]
         del kept[::7]
         with opened.memory.lock.between_operators():
-            assert opened._planner._machine().host_link > 1e8
+            assert opened._planner._machine(BUDGET).host_link > 1e8
         assert refusals()[0] == 0
 
 

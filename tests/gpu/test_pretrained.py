@@ -9,11 +9,6 @@ from support import MIB, ROOT, Model, run_python
 from transformers import LlamaConfig, LlamaForCausalLM
 
 
-@pytest.fixture(autouse=True)
-def _no_kernels_from_the_hub(monkeypatch):
-    monkeypatch.setenv("USE_HUB_KERNELS", "0")
-
-
 def test_from_pretrained_beyond_the_budget():
     class Pretrained(Model):
         def __init__(self):

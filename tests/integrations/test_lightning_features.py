@@ -217,7 +217,8 @@ def test_asynchronous_checkpoints_are_refused():
         L.Trainer(strategy=TeraIOStrategy(), plugins=[AsyncCheckpointIO()], accelerator="cpu", **QUIET)
 
 
-def test_the_tuner_settles_on_a_batch_that_trains():
+@pytest.mark.parametrize(("mode", "steps"), [("power", 1), ("binsearch", 2)])
+def test_the_tuner_settles_on_a_batch_that_trains(mode, steps):
     class Tunable(Model):
         batch_size = 1
         validation_step = L.LightningModule.validation_step
@@ -227,6 +228,6 @@ def test_the_tuner_settles_on_a_batch_that_trains():
 
     side, model = Side(TIGHT), Tunable(depth=1)
     trainer = side.trainer(max_steps=4)
-    Tuner(trainer).scale_batch_size(model, init_val=2, steps_per_trial=2)
+    Tuner(trainer).scale_batch_size(model, mode=mode, init_val=4, steps_per_trial=steps)
     trainer.fit(model)
-    assert 2 < model.batch_size < 64 and trainer.global_step == 4
+    assert 4 < model.batch_size < 64 and trainer.global_step == 4
