@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
@@ -31,6 +31,7 @@ from teraio_lightning.execution.recorder import Recorder
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.shortage import BatchSize
 from teraio_lightning.memory.teardown import isolate_from_parent, tear_down
 from teraio_lightning.optim.early_update import EarlyUpdate
 from teraio_lightning.optim.sliced_update import sliced_update, starting_early
@@ -39,7 +40,6 @@ from teraio_lightning.planning.plan import Plan
 from teraio_lightning.planning.summary import explain, summarise
 from teraio_lightning.planning.trace import Trace
 from teraio_lightning.storage.store import Store, Traffic
-from teraio_lightning.torch_private import tree_leaves
 from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import format_size
 
@@ -122,6 +122,7 @@ class Offloader:
         self._feedback, self._early = Feedback(), EarlyUpdate(runner)
         self.on_step: list[Callable[[Measurement], None]] = []
         self._modules: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()
+        runner.models = self._modules
         self._optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
         self._index, self._window, self._stepped = 0, 1, False  # of the running training batch
         self._measured: Measurement | None = None
@@ -265,7 +266,7 @@ class Offloader:
             self._controller.stop()
             self._runner.casts.clear()
             self._early.discard()
-            self._runner.step.rows = None
+            self._runner.step.batch = None
             self._explain(self._measured and self._feedback.untold())
             memory.residency.write_failure = self._runner.step.interruption = None
             memory.device.cache = None
@@ -285,18 +286,13 @@ class Offloader:
 
     def _start_batch(self, batch: Any) -> None:
         self.signals.run_postponed()
-        tensors = (
-            leaf
-            for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-            if isinstance(leaf, torch.Tensor)
-        )
-        self._runner.step.rows = next((tensor.size(0) for tensor in tensors if tensor.dim()), 0)
+        self._runner.step.batch = BatchSize.of(batch)
 
     def _end_batch(self) -> None:
         try:
             self.check_budget()
         finally:
-            self._runner.step.rows = None
+            self._runner.step.batch = None
 
     def _adopt(self) -> None:
         adopt(self.memory, named_state(list(self._modules), list(self._optimizers)))

@@ -333,7 +333,7 @@ def test_how_long_profiling_lasts(options, callbacks, steps):
 
 def test_a_small_budget_names_one_that_works():
     with pytest.raises(BudgetError, match=r'memory_budget="\d+MiB"') as caught:
-        Side(TIGHT | {"memory_budget": 64 * KIB}).fit(Model(), batches(rows=8), batches(1))
+        Side(TIGHT | {"memory_budget": 64 * KIB}).fit(Model(), batches(rows=8), batches(1, rows=8))
     suggestion = str(caught.value).split('"')[1]
     compare(lambda side: side.fit(Model(), batches(3, rows=8)), memory_budget=suggestion)
 

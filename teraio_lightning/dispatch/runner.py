@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any
 
@@ -17,7 +17,7 @@ from teraio_lightning.execution.recompute import Recomputer
 from teraio_lightning.execution.step import RunningStep
 from teraio_lightning.execution.timer import Stamps
 from teraio_lightning.memory.manager import MemoryManager
-from teraio_lightning.memory.shortage import Shortage
+from teraio_lightning.memory.shortage import BatchSize, Shortage
 from teraio_lightning.operators.compiled import describe_region
 from teraio_lightning.operators.facts import Operator, grows_storage
 from teraio_lightning.operators.forecast import forecast
@@ -46,6 +46,7 @@ class OperatorRunner:
         self._collectives, self.casts = Collectives(memory.pins), CastCache(memory)
         self._last_return = 0.0
         self._shortage: Shortage | None = None
+        self.models: Iterable[torch.nn.Module] = ()  # for the advice in a BudgetError
 
     def run(
         self,
@@ -74,7 +75,7 @@ class OperatorRunner:
         memory.make_resident(inputs, growth)
         if memory.budget.needed or self._shortage:
             self._note_shortage(op, args, growth)
-            if self.step.rows is not None and not self.step.updating:
+            if self.step.batch is not None and not self.step.updating:
                 self.check_budget()
         for record in written:
             record.version += inf if exposed and not record.offloadable else 1
@@ -166,7 +167,7 @@ class OperatorRunner:
     def _take_error(self) -> BudgetError:
         shortage, self._shortage = self._shortage, None
         assert shortage is not None
-        return shortage.error(self.memory.budget, self._registry, self.step.rows or 0)
+        return shortage.error(self.memory.budget, self._registry, self.step.batch or BatchSize(), self.models)
 
     def _catch_up(self) -> None:
         """Deals with what has happened since the last operator."""

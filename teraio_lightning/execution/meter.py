@@ -39,15 +39,19 @@ class Meter:
                 self._unfinished.append(entry)
             elif end - start > _SHORTEST_STALL or entry[0] != STALL:
                 log.append((entry[0], max(start, self._start), max(end, self._start), entry[3]))
+        totals = self._totals()
         if self._write_cap:
-            written, now = self._totals()[1] - self._before[1], time.perf_counter()
-            time.sleep(max(self._start + written / self._write_cap - now, 0))
-            log.append((STALL, now, time.perf_counter(), 0))
+            waiting, origin = time.perf_counter(), self._start - self._before[1] / self._write_cap
+            # Writes go on finishing during the wait.
+            while (rest := origin + totals[1] / self._write_cap - time.perf_counter()) > 0:
+                time.sleep(rest)
+                totals = self._totals()
+            log.append((STALL, waiting, time.perf_counter(), 0))
         spans = tuple(
             Span(name, start - self._start, end - self._start, size) for name, start, end, size in log
         )
         ssd_read, ssd_written, host_read, host_written, recomputed, fetches, ooms, flushes = (
-            max(now - before, 0) for now, before in zip(self._totals(), self._before, strict=True)
+            max(now - before, 0) for now, before in zip(totals, self._before, strict=True)
         )
         return Measurement(
             seconds=time.perf_counter() - self._start,

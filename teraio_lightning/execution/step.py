@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from teraio_lightning.execution.prefetcher import Prefetcher
 from teraio_lightning.execution.recorder import Recorder
+from teraio_lightning.memory.shortage import BatchSize
 
 
 @dataclass(slots=True)
@@ -14,7 +15,7 @@ class RunningStep:
 
     recorders: list[Recorder] = field(default_factory=list)
     prefetcher: Prefetcher | None = None
-    rows: int | None = None  # of the running batch, if there is one; 0 if that is not known
+    batch: BatchSize | None = None  # None between batches
     updating: bool = False  # failures wait meanwhile, so that no checkpoint holds half an optimizer step
     interruption: BaseException | None = None  # a Ctrl-C that waits
     operators: int = 0  # the user's so far, however many each of them became

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from teraio_lightning.errors import BudgetError
 from teraio_lightning.memory.budget import Budget
-from teraio_lightning.torch_private import has_storage, storage_of, tree_leaves
+from teraio_lightning.torch_private import has_storage, parts_of, storage_of, tree_leaves
 from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import MIB, format_size, round_up
 
@@ -16,6 +18,21 @@ _MARGIN = 1.1
 _BACKWARD_TENSORS = 3  # of a loss or a norm: what it saved and two gradients, all in fp32
 _UPDATE_TENSORS = 4  # of Adam: a weight, its gradient and two moments
 _SMALLEST_VOCABULARY = 30_000
+
+
+class BatchSize(NamedTuple):
+    """What the first tensor of a batch says about it. Zeros if it has none."""
+
+    rows: int = 0
+    positions: int = 0  # to each of which a linear layer is applied
+
+    @classmethod
+    def of(cls, batch: Any) -> BatchSize:
+        for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
+            if isinstance(leaf, torch.Tensor) and leaf.dim():
+                has_sequences = not leaf.is_nested and leaf.dim() == 2 + leaf.is_floating_point()
+                return cls(leaf.size(0), prod(leaf.shape[:2]) if has_sequences else leaf.size(0))
+        return cls()
 
 
 class Shortage(NamedTuple):
@@ -50,27 +67,29 @@ class Shortage(NamedTuple):
             sum(record.size for record in sizes if record.label),
         )
 
-    def error(self, budget: Budget, registry: StorageRegistry, rows: int) -> BudgetError:
-        """`rows` is the batch's size, or 0 if that is not known."""
-        records = registry.records.values()
-        small = sum(record.size for record in records if not record.offloadable)
-        fixed = small + budget.overhead
-        update = _UPDATE_TENSORS * max((record.size for record in records if record.is_weight), default=0)
-        most = max(self.needed + small, fixed + self.weights + self.by_batch, fixed + update, budget.total)
+    def error(
+        self, budget: Budget, registry: StorageRegistry, batch: BatchSize, models: Iterable[torch.nn.Module]
+    ) -> BudgetError:
+        """The advice also allows for what has yet to run: the widest linear layer, and the update."""
+        small = sum(record.size for record in registry.records.values() if not record.offloadable)
+        fixed, rows = small + budget.overhead, batch.rows
+        modules = [module for model in models for module in model.modules()]
+        widest = max((m.out_features for m in modules if isinstance(m, torch.nn.Linear)), default=0)
+        by_batch = max(self.by_batch, _BACKWARD_TENSORS * 4 * batch.positions * widest)
+        update = _UPDATE_TENSORS * _largest_trained_weight(modules)
+        most = max(self.needed + small, fixed + self.weights + by_batch, fixed + update, budget.total)
         advice = [f'Set memory_budget="{round_up(int(most * _MARGIN), MIB) // MIB}MiB" or more']
         room = budget.total / _MARGIN - fixed
-        if (
-            self.by_batch
-            and update < room
-            and (fitting := int(rows * (room - self.weights) / self.by_batch)) > 0
-        ):
+        fitting = min(int(rows * (room - self.weights) / by_batch), rows - 1) if by_batch else 0
+        if update < room and fitting > 0:
+            advice.append(f"use batches of at most {fitting}, not {rows}, and accumulate more of them")
+        widths = [shape[-1] for shape in self.shapes if len(shape) > 1] + [widest] * (
+            by_batch > self.by_batch
+        )
+        is_loss = "log_softmax" in self.operator or "nll_loss" in self.operator
+        if is_loss or max(widths, default=0) >= _SMALLEST_VOCABULARY:
             advice.append(
-                f"use batches of at most {min(fitting, rows - 1)}, not {rows}, and accumulate more of them"
-            )
-        wide = any(len(shape) > 1 and shape[-1] >= _SMALLEST_VOCABULARY for shape in self.shapes)
-        if wide or "log_softmax" in self.operator or "nll_loss" in self.operator:
-            advice.append(
-                'compute the loss in chunks, since these are logits: see "A chunked loss" in docs/sizing.md'
+                'compute the loss in chunks, as logits are wide: see "A chunked loss" in docs/sizing.md'
             )
         if small > budget.total / 4:
             advice.append(f"lower min_tensor_size: {format_size(small)} is in tensors too small to move")
@@ -84,3 +103,9 @@ class Shortage(NamedTuple):
             f"memory_budget is {format_size(budget.total)}, but one operator needs "
             f"{needed} in memory at once: {self.operator}{where}. {'; or '.join(advice)}."
         )
+
+
+def _largest_trained_weight(modules: list[torch.nn.Module]) -> int:
+    weights = (p for module in modules for p in module.parameters(recurse=False) if p.requires_grad)
+    parts = (part for p in weights if not torch.nn.parameter.is_lazy(p) for part in parts_of(p))
+    return max((part.nbytes for part in parts), default=0)

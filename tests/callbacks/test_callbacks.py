@@ -66,7 +66,9 @@ def write_report(**options):
 
 def test_the_report_and_its_trace():
     page = write_report(host_memory="256KiB", ssd_bandwidth="50MB/s").read_text()
-    assert all(text in page for text in ("Measured", "TB a day", "2x the SSDs", "goes to SSD", "host read"))
+    assert all(
+        text in page for text in ("Measured", "TB written a day", "2x the SSDs", "goes to SSD", "host read")
+    )
     assert "&lt;script&gt;" in page and "{{ 7*7 }}" in page and "<script" not in page and "<img" not in page
     events = json.loads(Path("out/report.perfetto.json").read_text())["traceEvents"]
     slices = [event for event in events if event["ph"] == "X"]

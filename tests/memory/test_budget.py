@@ -67,13 +67,19 @@ def test_training_stays_within_it(kind, lengths, budget, settings):
 
 
 @pytest.mark.cpu_only
-def test_an_operator_that_cannot_fit_is_reported():
-    with open_offloader(memory_budget=MIB, min_tensor_size=KIB) as offloader:
-        with pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"), offloader.microbatch(None):
-            tensor = torch.ones(MIB // 4).neg()
-            with offloader.step(optimizer := torch.optim.SGD([tensor])):
-                optimizer.step()
-        assert ctypes.c_float.from_address(tensor.data_ptr()).value == -1
+def test_an_update_that_cannot_fit_is_finished_and_then_reported():
+    with open_offloader(memory_budget=1.5 * MIB, min_tensor_size=KIB) as offloader:
+        weights = [torch.ones(MIB // 4) for _ in range(2)]
+        for weight in weights:
+            weight.grad = torch.full([MIB // 4], 2.0)
+        offloader.register(None, [optimizer := torch.optim.SGD(weights, lr=1)])
+        with (
+            pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"),
+            offloader.microbatch(None),
+            offloader.step(optimizer),
+        ):
+            optimizer.step()
+        assert [ctypes.c_float.from_address(weight.data_ptr()).value for weight in weights] == [-1, -1]
 
 
 @pytest.mark.cpu_only
@@ -92,3 +98,6 @@ def test_the_error_comes_in_the_first_forward_pass_and_its_advice_works():
     assert 'see "A chunked loss"' in text and "## A chunked loss" in (ROOT / "docs/sizing.md").read_text()
     fit(8, re.search(r'memory_budget="(\w+)"', text)[1])
     fit(int(re.search(r"batches of at most (\d+), not 8", text)[1]), "48MiB")
+    with pytest.raises(BudgetError, match=r"net\.blocks.*A chunked loss") as caught:
+        fit(128, "14MiB")  # which ends long before the logits
+    assert int(re.search(r'memory_budget="(\d+)MiB"', str(caught.value))[1]) > 3 * 128 * 48 * 32_000 * 4 / MIB
