@@ -1,6 +1,6 @@
-"""Simulates the TERAIO paper's experiments, bf16 training and the planner's scaling. Needs no GPU.
+"""Simulates an RTX 4090, the TERAIO paper's experiments, bf16 training and the planner's scaling.
 
-python benchmarks/paper.py [activity] [configurations] [sweep] [bf16] [mistimed] [scaling]
+python benchmarks/paper.py [one_card] [activity] [configurations] [sweep] [bf16] [mistimed] [scaling]
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from algorithm1 import algorithm1
 from experiments import chosen
 from pace import simulated_seconds
 
+from teraio_lightning import estimate
 from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
 from teraio_lightning.estimation.causal_lm import CausalLM
 from teraio_lightning.estimation.roofline import GPUS
@@ -70,6 +71,28 @@ def show(*cells: object, header: bool = False) -> None:
     print(("\n" if header else "") + "| " + " | ".join(text) + " |", flush=True)
     if header:
         print("|---" * len(cells) + "|")
+
+
+def one_card() -> None:
+    columns = "tokens/s", "of ideal", "bound", "GB written a step", "TB a day", "estimate s"
+    show("host tier", "loss", "batch x accumulation", *columns, header=True)
+    job = {"gpu": "rtx4090", "precision": "bf16-mixed", "gradient_clip_val": 1.0}
+    for host, chunked, rows in ((48, False, 4), (48, True, 16), (48, True, 32), (700, True, 16)):
+        split, start = {"batch_size": rows, "accumulate_grad_batches": 128 // rows}, time.perf_counter()
+        result = estimate("llama3-8b", host_memory=host * GB, chunked_loss=chunked, **job | split)
+        seconds, plan = time.perf_counter() - start, result._stored.plan
+        written = result.terabytes_written_a_day
+        show(
+            f"{host} GB",
+            "chunked" if chunked else "whole",
+            f"{rows} x {128 // rows}",
+            f"{result.tokens_per_second:,.0f}",
+            result.share_of_ideal,
+            plan.best_share_of_ideal,
+            round(written * 1000 * result.step_seconds / 86400),
+            round(written),
+            round(seconds),
+        )
 
 
 def activity() -> None:
@@ -183,7 +206,7 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    experiments = chosen(activity, configurations, sweep, bf16, mistimed, scaling)
+    experiments = chosen(one_card, activity, configurations, sweep, bf16, mistimed, scaling)
     print("Simulated: shares of ideal speed, from roofline times.")
     for experiment in experiments:
         experiment()
