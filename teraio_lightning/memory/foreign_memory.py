@@ -12,6 +12,7 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from traceback import walk_stack
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from teraio_lightning.torch_private import Storage, address_of
 
 _BUFFERS = (np.ndarray, bytearray, memoryview, mmap.mmap)
 _BUFFER_HOLDERS = ("memoryview", "managedbuffer")  # listed by the collector even if only a storage has them
+_OBJECTS_AT_ONCE = 4096  # a list of all references in the process would take much of a small budget
 
 
 class ForeignMemory:
@@ -59,10 +61,15 @@ class ForeignMemory:
 def _reachable_buffers() -> Iterator[np.ndarray | bytearray | memoryview | mmap.mmap]:
     """Those that Python code can get at. One that only a storage keeps alive is not among them."""
     frames = [frame for top in sys._current_frames().values() for frame, _ in walk_stack(top)]
-    found = [value for frame in frames for value in frame.f_locals.values()]
-    found += gc.get_referents(
-        *(item for item in gc.get_objects() if type(item).__name__ not in _BUFFER_HOLDERS)
-    )
+    yield from _buffers_among([value for frame in frames for value in frame.f_locals.values()])
+    objects = gc.get_objects()
+    for start in range(0, len(objects), _OBJECTS_AT_ONCE):
+        part = objects[start : start + _OBJECTS_AT_ONCE]
+        holders = (item for item in part if type(item).__name__ not in _BUFFER_HOLDERS)
+        yield from _buffers_among(gc.get_referents(*holders))
+
+
+def _buffers_among(found: list[object]) -> Iterator[Any]:
     while found:
         yield from (value for value in found if issubclass(type(value), _BUFFERS))
         # The collector does not list a dict or a tuple that holds only arrays and the like.
