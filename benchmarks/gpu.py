@@ -32,6 +32,7 @@ def long_step(batches: int) -> dict[str, Any]:
 # A 24 GB card's default budget is 21 GiB.
 CASES = {
     "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
+    "400m-10g": Job("400m", 8, 10 * GIB, ACCUMULATED, steps=6),
     "1b-fits": Job("1b", 4, 70 * GIB, MIXED, steps=12),
     "1b-24g": Job("1b", 4, 21 * GIB, ACCUMULATED),
     "3b-24g": Job("3b", 1, 21 * GIB, ACCUMULATED),

@@ -83,7 +83,7 @@ def describe_advice(result: Estimate) -> str:
             f"Best split: as given, batches of {len(result._job.batch)}, accumulating {result._job.batches}."
         )
     if changes:
-        lines.append("What would help, each alone (* changes the numerics):")
+        lines.append("What would help, roughly and each alone (* changes the numerics):")
         lines += [f"  {_gain(change)}  {change.change}{' *' * change.changes_numerics}" for change in changes]
     elif not (result.fits or split):
         lines.append("Use shorter sequences, a larger budget, or more GPUs.")
