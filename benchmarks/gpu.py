@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -71,7 +72,7 @@ def seconds_of(result: dict[str, Any]) -> list[float]:
 
 
 def agreement(job: Job, result: dict[str, Any], stock: dict[str, Any]) -> str:
-    if not np.isfinite(stock["losses"]).all():  # the timed stand-in computes nothing
+    if os.environ.get("STANDIN_GPU_TIMED") == "1":  # which computes nothing
         return ""
     if (result["losses"], result["digest"]) == (stock["losses"], stock["digest"]):
         return "same bits"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -36,6 +37,7 @@ _EXPORTS = ("numpy", "__dlpack__")
 _LOOPS = ("apply_", "map_", "map2_")
 # Whatever turns tensors into numbers ends in one of these, `torch.tensor` included, which switches modes off.
 _READS = ("__repr__", "tolist", "item", "__float__", "__int__", "__index__", "__bool__", "__complex__")
+_COLLECTIONS_BETWEEN_FULL_ONES = 300
 
 
 @contextmanager
@@ -48,6 +50,7 @@ def intercepting(runner: OperatorRunner, mode: WaitingMode | None) -> Iterator[N
             stack.enter_context(before_storages_die(memory.lock.before_death, memory.registry.min_size))
 
         memory.residency.on_offloading = start_caching if on_cpu else memory.start_compacting
+        stack.enter_context(_fewer_full_collections())
         stack.enter_context(visible_compiled_regions())
         stack.enter_context(watching_autocast())
         stack.enter_context(_guarded(Guards(runner), on_cpu=on_cpu))
@@ -58,6 +61,17 @@ def intercepting(runner: OperatorRunner, mode: WaitingMode | None) -> Iterator[N
         else:
             stack.enter_context(OffloadMode(runner))
         yield
+
+
+@contextmanager
+def _fewer_full_collections() -> Iterator[None]:
+    """Records outlive the young collections, which would set off a walk over all of PyTorch in every step."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _COLLECTIONS_BETWEEN_FULL_ONES))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 @contextmanager

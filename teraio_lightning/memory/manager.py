@@ -29,6 +29,8 @@ from teraio_lightning.units import MIB, format_size
 _WRITE_AHEAD = 0.05  # of the budget: evicted beyond the need, so that unplanned writes overlap compute
 # Of the limit: below this, memory is plentiful. A capped allocator refuses what is too large for the rest.
 _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
+# Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
+_CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 16
 _POLL_SECONDS = 0.0005
 
 _Result = TypeVar("_Result")
@@ -310,7 +312,8 @@ class MemoryManager:
             self.make_room(0)
 
     def check_device(self, incoming: int = 0) -> None:
-        self._until_check = max(self.budget.total // 64, 2 * MIB)
+        planned = self.lookahead and self.device.allocator
+        self._until_check = max(int(self.budget.total * (_CHECK_IF_PLANNED if planned else _CHECK)), 2 * MIB)
         self.budget.update(incoming, offloading=self.residency.offloading)
         if self._compactor:
             self._compactor.check()
