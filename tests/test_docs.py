@@ -13,10 +13,8 @@ def test_every_row_of_the_compatibility_table_names_a_test():
         for path in ROOT.glob("tests/**/test_*.py")
         for name in re.findall(r"def (test_\w+)", path.read_text())
     }
-    rows = [
-        line for line in (ROOT / "docs/compatibility.md").read_text().splitlines() if line.startswith("| ")
-    ]
-    for row in rows[1:]:
+    features = (ROOT / "docs/compatibility.md").read_text().partition("\n## ")[0]
+    for row in [line for line in features.splitlines() if line.startswith("| ")][1:]:
         assert set() < set(re.findall(r"`(test_\w+)`", row)) <= defined, row
 
 
@@ -26,5 +24,8 @@ def test_every_option_is_documented():
 
 def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (page, anchor)
