@@ -83,9 +83,9 @@ class Shortage(NamedTuple):
         fitting = min(int(rows * (room - self.weights) / by_batch), rows - 1) if by_batch else 0
         if update < room and fitting > 0:
             advice.append(f"use batches of at most {fitting}, not {rows}, and accumulate more of them")
-        widths = [shape[-1] for shape in self.shapes if len(shape) > 1] + [widest] * (
-            by_batch > self.by_batch
-        )
+        widths = [shape[-1] for shape in self.shapes if len(shape) > 1]
+        if by_batch > self.by_batch:
+            widths.append(widest)
         is_loss = "log_softmax" in self.operator or "nll_loss" in self.operator
         if is_loss or max(widths, default=0) >= _SMALLEST_VOCABULARY:
             advice.append(

@@ -1,6 +1,7 @@
 """The budget by PyTorch's own count of what it allocates, with the planner at full effort."""
 
 import ctypes
+import gc
 import re
 from contextlib import contextmanager
 from itertools import accumulate
@@ -18,6 +19,7 @@ pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("full_effort")]
 @contextmanager
 def counting(peaks):
     """Appends the most that was allocated meanwhile, beyond what was there before."""
+    gc.collect()  # or earlier tests' tensors would be freed meanwhile
     if ACCELERATOR == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
