@@ -114,7 +114,7 @@ MUTATIONS = {
     ),
     "a recipe's source may change": (
         "execution/recompute",
-        "if not self.sources.isdisjoint(records):",
+        "if changing := self.sources.intersection(records):",
         "if False:",
         RANDOM,
     ),
