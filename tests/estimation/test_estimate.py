@@ -38,6 +38,7 @@ def test_a_config_beyond_the_budget():
     first, second, third, *_ = describe(result).splitlines()
     assert f": {result.tokens_per_second:,.0f} tokens/s, so 1,000,000,000 tokens take" in first
     assert f"lasts {1200 / result.terabytes_written_a_day:.0f} days" in second and "Simulated" in third
+    assert f"{result.terabytes_written_a_day:.0f} TB written a day" in second
 
 
 def test_sharding_and_precision():
@@ -62,7 +63,8 @@ def test_every_combination_of_flags_that_shape_the_trace(precision, optimizer):
             chunked_loss=chunked_loss,
         )
         least = (4 if precision == "32-true" else 2) if lora_rank else 2 * word + state
-        assert result.fits and least * parameters <= result.demand < 1.5 * least * parameters
+        most = 1.15 if optimizer == "adamw" and not lora_rank else 1.5
+        assert result.fits and least * parameters <= result.demand < most * least * parameters
 
 
 def test_a_hopeless_job_is_called_so_and_told_what_to_change():

@@ -45,6 +45,7 @@ def with_slow_writes(seconds, step):
 def test_a_slow_drive(monkeypatch, caplog):
     first, last, log = run_with(monkeypatch, caplog, partial(with_slow_writes, 4))
     assert "SSD writes run at 1.0 MiB/s, not" in log and log.count("slower since") == 1
+    assert log.count("s a step, predicted") == 2  # once for each plan
     assert (last.machine.ssd_write, last.machine.ssd_read) == (MIB, first.machine.ssd_read)
 
 

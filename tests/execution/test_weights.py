@@ -1,5 +1,7 @@
 """Weights that were only read are not written again, and their 16-bit copies stand in for them."""
 
+from itertools import pairwise
+
 import lightning as L
 import pytest
 import torch
@@ -16,7 +18,7 @@ def casts_by_batch(trace):
         for op in trace.ops
     ]
     edges = [*trace.batch_starts, len(is_cast)]
-    return [sum(is_cast[start:stop]) for start, stop in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+    return [sum(is_cast[start:stop]) for start, stop in pairwise(edges)]
 
 
 def test_a_weight_is_cast_once_a_step():
