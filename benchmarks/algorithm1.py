@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from teraio_lightning.planning.lifetimes import Floats, Ints, Lifetimes, Workload
-from teraio_lightning.planning.plan import Machine, Prediction
-from teraio_lightning.planning.relaxation import HOST, SSD, STAY
-from teraio_lightning.planning.schedule import make_fit
-from teraio_lightning.planning.simulator import simulate
-from teraio_lightning.planning.timing import admit_reads
-from teraio_lightning.planning.trace import Trace
+from teraio_lightning.planner.lifetimes import Floats, Ints, Lifetimes, Workload
+from teraio_lightning.planner.plan import Machine, Prediction
+from teraio_lightning.planner.relaxation import HOST, SSD, STAY
+from teraio_lightning.planner.schedule import make_fit
+from teraio_lightning.planner.simulator import simulate
+from teraio_lightning.planner.timing import admit_reads
+from teraio_lightning.planner.trace import Trace
 
 SLOTS = 2048  # of equal length, in which a step's bandwidth and memory are booked
 SHORTLIST = 512  # benefits only fall, so the best few stay the best for a while

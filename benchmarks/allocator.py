@@ -17,9 +17,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from teraio_lightning import TeraIOStrategy
-from teraio_lightning.devices import cuda
-from teraio_lightning.estimation.causal_lm import CausalLM
-from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.backends import cuda
+from teraio_lightning.memory.compaction import Compactor
+from teraio_lightning.tools.estimation.causal_lm import CausalLM
 from teraio_lightning.units import GIB, MIB
 
 BUDGET, STEPS, STEADY = 36 * GIB, 6, 3
@@ -60,7 +60,7 @@ class Model(CausalLM):
 def measure(name: str) -> None:
     _, cuda.FRAGMENTATION, extra = WAYS[name]
     if extra != "compact":
-        MemoryManager.start_compacting = lambda _: None
+        Compactor.make_contiguous = lambda *_: None
     strategy = TeraIOStrategy(memory_budget=BUDGET, host_memory="110GiB", ssd_bandwidth="100MB/s")
     trainer = L.Trainer(strategy=strategy, devices=1, precision="bf16-true", max_epochs=1, barebones=True)
     trainer.fit(Model(name), DataLoader(torch.randint(2048, (4 * STEPS, 2048)), 4))

@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from teraio_lightning.doctor import default_device
+from teraio_lightning.backends.store import Store
 from teraio_lightning.libc import io_buffer
-from teraio_lightning.storage.store import Store
+from teraio_lightning.tools.doctor import default_device
 
 SIZE, COUNT, ROUNDS = 64 << 20, 16, 9
 
@@ -24,7 +24,7 @@ def through_executor(store: Store, storages: list, copies: list, direction: str)
     start = time.perf_counter()
     move = getattr(store, direction)
     for transfer in [move(weakref.ref(s), copy, 0, None) for s, copy in zip(storages, copies, strict=True)]:
-        transfer.wait(None)
+        transfer.wait()
         if transfer.error:
             raise transfer.error
     return SIZE * COUNT / (time.perf_counter() - start)

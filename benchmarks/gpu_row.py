@@ -20,8 +20,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from teraio_lightning import TeraIOStrategy, offload
-from teraio_lightning.estimation.causal_lm import chunked_loss
-from teraio_lightning.offloader import Offloader
+from teraio_lightning.session import Session
+from teraio_lightning.tools.estimation.causal_lm import chunked_loss
 
 OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
 METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
@@ -125,8 +125,8 @@ class Probe(L.Callback):
         self.measured: list[Any] = []
 
     def on_train_start(self, trainer: L.Trainer, _: Any) -> None:
-        if Offloader.current:
-            Offloader.current.on_step.append(self.measured.append)
+        if Session.current:
+            Session.current.steps.on_step.append(self.measured.append)
         else:
             self.cap()
         self.before = self.totals()
@@ -158,7 +158,7 @@ class Probe(L.Callback):
         for step, measured in zip(self.result["steps"], self.measured, strict=False):
             names = "stall_seconds host_read host_written ssd_read ssd_written recomputed unplanned_fetches"
             step |= {name: getattr(measured, name) for name in names.split()}
-        if Offloader.current and (plan := Offloader.current.stats.plan):
+        if Session.current and (plan := Session.current.stats.plan):
             self.result["predicted"] = plan.prediction.seconds
         if self.job.deterministic and "fsdp" not in self.job.method:
             with torch.no_grad():

@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-from teraio_lightning.devices import open_device
+from teraio_lightning.backends import open_device
 from teraio_lightning.libc import Mapping
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -117,8 +117,8 @@ def pinning() -> None:
     device, small = open_device(torch.device("cuda")), torch.ones(8, device="cuda")
     for slab in (64 * MIB, 512 * MIB):
         memory, undo, longest = Mapping(2 * GIB), [], 0.0
-        addresses = range(memory.address, memory.address + 2 * GIB, slab)
-        thread = threading.Thread(target=lambda: undo.extend(device.register(at, slab) for at in addresses))  # noqa: B023
+        slabs = (device.register(memory, at, slab) for at in range(0, 2 * GIB, slab))
+        thread = threading.Thread(target=undo.extend, args=[slabs])
         began = time.perf_counter()
         thread.start()
         while thread.is_alive():

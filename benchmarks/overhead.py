@@ -6,21 +6,19 @@ python benchmarks/overhead.py [operators] [fits]
 from __future__ import annotations
 
 import time
-from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
 from statistics import quantiles
 from typing import Any
 
 import lightning as L
 import torch
 from experiments import chosen
+from torch.utils._python_dispatch import TorchDispatchMode
 from training import SHAPE
 from turns import in_turns
 
 from teraio_lightning import TeraIOStrategy
-from teraio_lightning.torch_private import OperatorMode, unobserved
 
-STEPS = 100
+STEPS, ROUNDS = 40, 4
 
 
 class Tiny(L.LightningModule):
@@ -41,56 +39,56 @@ class Tiny(L.LightningModule):
         return torch.optim.AdamW(self.layers.parameters())
 
 
-class Counting(OperatorMode):
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += 1
-        return func(*args, **(kwargs or {}))
-
-
-class Twin(L.Callback):
-    """Repeats each step in plain PyTorch. Lightning's own time therefore counts against teraio."""
+class Timer(L.Callback):
+    """Times the steps of one run."""
 
     def __init__(self) -> None:
-        self.model = Tiny()
-        self.optimizer = self.model.configure_optimizers()
-        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.seconds: list[float] = []
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.start = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: L.Trainer, _: Any, __: Any, batch: torch.Tensor, ___: int) -> None:
-        self.seconds["teraio"].append(time.perf_counter() - self.start)
-        self.counting = Counting()
-        self.step("plain", nullcontext(), batch)
-        self.step("counting", self.counting, batch)
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
 
-    def step(self, name: str, mode: AbstractContextManager[Any], batch: torch.Tensor) -> None:
-        with unobserved(), mode:
-            start = time.perf_counter()
-            loss = self.model.training_step(batch, 0)
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
-            self.seconds[name].append(time.perf_counter() - start)
 
-    def added_microseconds(self, name: str) -> float:
-        return (min(self.seconds[name][4:]) - min(self.seconds["plain"][4:])) / self.counting.count * 1e6
+def fastest_step(strategy: Any) -> float:
+    timer = Timer()
+    trainer = L.Trainer(
+        strategy=strategy, accelerator="cpu", max_steps=STEPS, callbacks=[timer], barebones=True
+    )
+    trainer.fit(Tiny(), iter([torch.ones(4, 8)] * STEPS))
+    return min(timer.seconds[4:])
+
+
+def count_operators() -> int:
+    """Of one steady step, views included."""
+
+    class Counting(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            self.count += 1
+            return func(*args, **(kwargs or {}))
+
+    optimizer = (model := Tiny()).configure_optimizers()
+    for _ in range(2):
+        with Counting() as counting:
+            optimizer.zero_grad()
+            model.training_step(torch.ones(4, 8), 0).backward()
+            optimizer.step()
+    return counting.count
 
 
 def operators() -> None:
+    """Stock runs have no gate at all. They take turns with teraio's, since this machine's speed drifts."""
     torch.set_num_threads(1)
     for title, budget in (("planned step", "2.9MiB"), ("model that fits", "1GiB")):
-        twin, strategy = Twin(), TeraIOStrategy(memory_budget=budget)
-        trainer = L.Trainer(
-            strategy=strategy, accelerator="cpu", max_steps=STEPS, callbacks=[twin], barebones=True
-        )
-        trainer.fit(Tiny(), iter([torch.ones(4, 8)] * STEPS))
-        print(
-            f"CPU, {title}: {twin.added_microseconds('teraio'):.1f} us for each of {twin.counting.count} "
-            f"operators; a dispatch mode that only counts adds {twin.added_microseconds('counting'):.1f} us"
-        )
+        runs = [
+            (fastest_step("auto"), fastest_step(TeraIOStrategy(memory_budget=budget))) for _ in range(ROUNDS)
+        ]
+        (stock, ours), count = map(min, zip(*runs, strict=True)), count_operators()
+        print(f"CPU, {title}: {(ours - stock) / count * 1e6:.1f} us for each of {count} operators")
 
 
 def fits() -> None:

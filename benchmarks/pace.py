@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from teraio_lightning.planning.lifetimes import Lifetimes
-from teraio_lightning.planning.plan import Plan
-from teraio_lightning.planning.schedule import from_moves
-from teraio_lightning.planning.simulator import simulate
-from teraio_lightning.planning.trace import Trace
+from teraio_lightning.planner.lifetimes import Lifetimes
+from teraio_lightning.planner.plan import Plan
+from teraio_lightning.planner.schedule import from_moves
+from teraio_lightning.planner.simulator import simulate
+from teraio_lightning.planner.trace import Trace
 
 
 def simulated_seconds(trace: Trace, plan: Plan, pace: float) -> float:

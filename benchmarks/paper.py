@@ -16,17 +16,17 @@ import torch
 from algorithm1 import algorithm1
 from experiments import chosen
 from pace import simulated_seconds
+from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
 
 from teraio_lightning import estimate
-from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
-from teraio_lightning.estimation.causal_lm import CausalLM
-from teraio_lightning.estimation.roofline import GPUS
-from teraio_lightning.estimation.tracing import trace_module
-from teraio_lightning.planning.lifetimes import Lifetimes
-from teraio_lightning.planning.plan import Machine, Plan
-from teraio_lightning.planning.planner import make_plan
-from teraio_lightning.planning.trace import Trace
-from teraio_lightning.planning.variations import with_batches
+from teraio_lightning.planner.lifetimes import Lifetimes
+from teraio_lightning.planner.plan import Machine, Plan
+from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.trace import Trace
+from teraio_lightning.planner.variations import with_batches
+from teraio_lightning.tools.estimation.causal_lm import CausalLM
+from teraio_lightning.tools.estimation.roofline import GPUS
+from teraio_lightning.tools.estimation.tracing import trace_module
 
 GB = 10**9
 # Rows and length of a micro-batch on each of two GPUs, global batch sizes, and host RAM for both GPUs.

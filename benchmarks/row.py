@@ -22,7 +22,7 @@ from pace import simulated_seconds
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from teraio_lightning import TeraIOStrategy
-from teraio_lightning.planning.measurement import Measurement
+from teraio_lightning.planner.measurement import Measurement
 
 WARM_UP_STEPS = 3  # two are profiled, and one settles into the plan
 OWN_MEMORY = re.compile(rb"Rss(?:Anon|Shmem):\s+(\d+) kB")
@@ -73,7 +73,7 @@ class Probe(L.Callback):
         self.tokens = self.peak = 0
         self.status = os.open("/proc/self/status", os.O_RDONLY)
         self.baseline = self.held()
-        self.offloader: Any = None
+        self.session: Any = None
         self.measured: list[Measurement] = []
         threading.Thread(target=self.watch, daemon=True).start()
 
@@ -102,9 +102,9 @@ class Probe(L.Callback):
 
     def on_train_start(self, trainer: Any = None, *_: Any) -> None:
         self.peak = 0
-        self.offloader = trainer and getattr(trainer.strategy, "offloader", None)
-        if self.offloader:
-            self.offloader.on_step.append(self.measured.append)
+        self.session = trainer and getattr(trainer.strategy, "session", None)
+        if self.session:
+            self.session.steps.on_step.append(self.measured.append)
         self.await_turn()
 
     def on_train_batch_end(
@@ -122,12 +122,12 @@ class Probe(L.Callback):
             "written": median(written for _, _, written in steps),
             "peak": self.peak - self.baseline,
         }
-        if self.offloader and self.offloader.stats.plan:
+        if self.session and self.session.stats.plan:
             self.result |= self.against_the_plan(self.result["steady"])
 
     def against_the_plan(self, seconds: list[float]) -> dict[str, float]:
         """`seconds` are the steady steps' own. The meter's include the wait for a turn."""
-        stats, steps = self.offloader.stats, self.measured[WARM_UP_STEPS:]
+        stats, steps = self.session.stats, self.measured[WARM_UP_STEPS:]
         figures = {"unplanned": max(step.unplanned_fetches for step in steps)}
         expected = stats.plan.prediction
         figures["predicted"] = expected.seconds

@@ -9,13 +9,13 @@ from typing_extensions import override
 from wrapt import when_imported
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.offloader import Offloader
+from teraio_lightning.session import Session
 
 
-def offloader_of(trainer: Trainer) -> Offloader | None:
+def session_of(trainer: Trainer) -> Session | None:
     """That of the trainer's strategy. None while it works inside another trainer's."""
-    offloader: Offloader | None = getattr(trainer.strategy, "offloader", None)
-    return offloader
+    session: Session | None = getattr(trainer.strategy, "session", None)
+    return session
 
 
 class TeraIOCallback(Callback):
@@ -23,7 +23,7 @@ class TeraIOCallback(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if not hasattr(trainer.strategy, "offloader"):
+        if not hasattr(trainer.strategy, "session"):
             raise ConfigError(f'{type(self).__name__} needs Trainer(strategy="teraio") or "teraio_fsdp".')
 
 

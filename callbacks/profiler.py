@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from teraio_lightning.callbacks.base import TeraIOCallback, offloader_of
+from teraio_lightning.callbacks.base import TeraIOCallback, session_of
 from teraio_lightning.config import TeraIOConfig, parse_option
 from teraio_lightning.errors import ConfigError
 
@@ -44,8 +44,8 @@ class LifetimeProfiler(TeraIOCallback):
     ) -> None:
         self._global_step, window = trainer.global_step, trainer.accumulate_grad_batches
         automatic, new_epoch, self._new_epoch = pl_module.automatic_optimization, self._new_epoch, False
-        if offloader := offloader_of(trainer):
-            offloader.start_microbatch(
+        if session := session_of(trainer):
+            session.start_microbatch(
                 batch,
                 window=window,
                 first=automatic and new_epoch,
@@ -58,14 +58,14 @@ class LifetimeProfiler(TeraIOCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if offloader := offloader_of(trainer):
-            offloader.end_microbatch(
+        if session := session_of(trainer):
+            session.end_microbatch(
                 ends_step=trainer.global_step != self._global_step,
                 # An epoch may end, or a resumed run begin, on a short window.
                 shortest=int(
                     min(trainer.accumulate_grad_batches, trainer.num_training_batches, batch_idx + 1)
                 ),
-                may_freeze=self._profiled_enough(trainer, offloader.config, offloader.stats.steps, batch_idx),
+                may_freeze=self._profiled_enough(trainer, session.config, session.stats.steps, batch_idx),
                 number=trainer.global_step,
             )
 
@@ -78,13 +78,13 @@ class LifetimeProfiler(TeraIOCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if offloader := offloader_of(trainer):
-            offloader.start_evaluation(batch, (trainer.state.stage, dataloader_idx))
+        if session := session_of(trainer):
+            session.start_evaluation(batch, (trainer.state.stage, dataloader_idx))
 
     @override
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if offloader := offloader_of(trainer):
-            offloader.end_evaluation()
+        if session := session_of(trainer):
+            session.end_evaluation()
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end

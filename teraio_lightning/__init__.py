@@ -12,13 +12,13 @@ from teraio_lightning.errors import BudgetError, ConfigError, OffloadError, Tera
 from teraio_lightning.registration import register_with_lightning
 
 if TYPE_CHECKING:
-    from teraio_lightning.automatic.offloading import offload
     from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
-    from teraio_lightning.estimation.estimate import estimate
-    from teraio_lightning.estimation.result import Estimate
-    from teraio_lightning.integrations.ddp import TeraIOStrategy
-    from teraio_lightning.integrations.exporting import export
-    from teraio_lightning.integrations.fsdp import TeraIOFSDPStrategy
+    from teraio_lightning.frontends.ddp import TeraIOStrategy
+    from teraio_lightning.frontends.fsdp import TeraIOFSDPStrategy
+    from teraio_lightning.frontends.offloading import offload
+    from teraio_lightning.tools.estimation.estimate import estimate
+    from teraio_lightning.tools.estimation.result import Estimate
+    from teraio_lightning.tools.exporting import export
 
 __all__ = [
     "BudgetError",
@@ -38,12 +38,12 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("LifetimeProfiler", "OffloadMonitor", "PlanReport"), "callbacks"),
-    "Estimate": "estimation.result",
-    "estimate": "estimation.estimate",
-    "TeraIOStrategy": "integrations.ddp",
-    "TeraIOFSDPStrategy": "integrations.fsdp",
-    "export": "integrations.exporting",
-    "offload": "automatic.offloading",
+    "Estimate": "tools.estimation.result",
+    "estimate": "tools.estimation.estimate",
+    "TeraIOStrategy": "frontends.ddp",
+    "TeraIOFSDPStrategy": "frontends.fsdp",
+    "export": "tools.exporting",
+    "offload": "frontends.offloading",
 }
 
 

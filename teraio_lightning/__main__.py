@@ -2,7 +2,7 @@
 
 import sys
 
-from teraio_lightning.cli import main
+from teraio_lightning.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -21,6 +21,10 @@ Directories = str | Path | Sequence[str | Path]
 Backend = Literal["auto", "gds", "posix"]
 
 ENV_PREFIX = "TERAIO_"
+# A stray quote, a list or a Windows path, an unknown user's home, a URL, or a variable in another syntax.
+_NOT_A_LOCAL_PATH = re.compile(r"""^["'~]|["']$|[;\\]|^\w+://|%\w+%|\$[({]""")
+# A number without a unit below these was meant as megabytes.
+_LEAST_BARE = {"memory_budget": MIB, "host_memory": MIB, "ssd_bandwidth": 10**6}
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,42 @@ def _per_day(value: Any) -> int:
     )
 
 
+class _Misread(Exception):
+    """A value that would parse, but not as it was meant. Pydantic lets this through, with its cause."""
+
+
+def _unquoted(text: str) -> str:
+    """`docker --env-file` and systemd keep the quotes around a value."""
+    text = text.strip()
+    quoted = len(text) > 1 and text[0] == text[-1] in "\"'" and text[0] not in text[1:-1]
+    return text[1:-1].strip() if quoted else text
+
+
 def _path(value: Any) -> Path:
-    if not (text := os.fspath(value).strip()):
+    if not (text := _unquoted(os.fspath(value))):
         raise ValueError(value)
-    return Path(os.path.expanduser(os.path.expandvars(text))).absolute()
+    for name in re.findall(r"\$\{?(\w+)", text):
+        if not os.environ.get(name):
+            raise _Misread(f"The variable ${name} is not set")
+    path = os.path.expanduser(os.path.expandvars(text))
+    if _NOT_A_LOCAL_PATH.search(path):
+        raise _Misread(f"{text!r} does not look like a path on this Linux machine")
+    return Path(path).absolute()
 
 
 def _paths(value: Any) -> tuple[Path, ...]:
     if isinstance(value, str):
-        value = [part for part in value.replace(",", os.pathsep).split(os.pathsep) if part.strip()]
+        if re.match(r"\w+://|[A-Za-z]:[/\\]", _unquoted(value)):  # which the colon would split in two
+            raise _Misread("A URL or a Windows drive is not a path on this Linux machine")
+        value = [part for part in re.split("[,:]", _unquoted(value)) if part.strip()]
     return tuple(dict.fromkeys(map(_path, [value] if isinstance(value, os.PathLike) else value)))
 
 
 def _directories(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith(("[", "{")):
+    if isinstance(value, str) and value.startswith("["):
         value = yaml.safe_load(value)
+    elif isinstance(value, str) and re.match(r"\{|\d+\s*[:=]", value):  # {0: /a, 1: /b} or 0:/a,1:/b
+        value = yaml.safe_load("{" + re.sub(r"(^|,)\s*(\d+)\s*[:=]", r"\1\2: ", value.strip("{}")) + "}")
     return {rank: _paths(v) for rank, v in value.items()} if isinstance(value, Mapping) else _paths(value)
 
 
@@ -104,12 +129,11 @@ class TeraIOConfig(BaseModel, frozen=True):
     backend: Annotated[Backend, BeforeValidator(str.lower)] = Field(
         "auto", description='"auto", "gds" or "posix"'
     )
-    checksums: bool = Field(False, description=_FLAG)
+    checksums: bool = Field(True, description=_FLAG)
     plan_file: Annotated[Path, BeforeValidator(_path)] | None = Field(
         None, description="the path of a JSON file"
     )
     recompute: bool = Field(True, description=_FLAG)
-    defer_update: bool = Field(False, description=_FLAG)
 
     @classmethod
     def from_options(cls, **options: Any) -> TeraIOConfig:
@@ -117,12 +141,17 @@ class TeraIOConfig(BaseModel, frozen=True):
         reject_unknown(options, OPTIONS)
         variables = {ENV_PREFIX + name.upper(): name for name in OPTIONS}
         reject_unknown((name for name in os.environ if name.startswith(ENV_PREFIX)), variables)
-        parsed = {}
+        given = {}
         for variable, name in variables.items():
             if options.get(name) is not None:
-                parsed[name] = parse_option(name, options[name])
+                given[name] = options[name], name
             elif text := os.environ.get(variable, "").strip():
-                parsed[name] = parse_option(name, text, source=variable)
+                given[name] = text, variable
+        # Sizes below a mebibyte make sense only with tensors that small.
+        least = (
+            parse_option("min_tensor_size", *given["min_tensor_size"]) if "min_tensor_size" in given else MIB
+        )
+        parsed = {name: parse_option(name, *pair, least=least) for name, pair in given.items()}
         if "profile_steps" in parsed and "profile_epochs" in parsed:
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
         return cls.model_construct(**parsed)
@@ -158,17 +187,21 @@ def advice_for(unknown: str, known: Sequence[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(known)}."
 
 
-def parse_option(name: str, value: object, source: str | None = None) -> Any:
-    """`source` is what the user called it, if that was not `name`."""
-    field = TeraIOConfig.model_fields[name]
+def parse_option(name: str, value: object, source: str | None = None, *, least: int = MIB) -> Any:
+    """`source` is what the user called it, if that was not `name`. `least` is `min_tensor_size`."""
+    field, cause = TeraIOConfig.model_fields[name], ""
+    text = _unquoted(value) if isinstance(value, str) else value
     try:
-        parsed = TypeAdapter(field.rebuild_annotation()).validate_python(
-            value.strip() if isinstance(value, str) else value
-        )
+        parsed = TypeAdapter(field.rebuild_annotation()).validate_python(text)
+        is_bare = isinstance(parsed, int) and re.fullmatch(r"[\d._e+]+(/s)?", str(text))
+        if is_bare and 0 < parsed < min(_LEAST_BARE.get(name, 0), least):
+            raise _Misread(f'A number without a unit counts bytes, so for megabytes write "{parsed}MB"')
+    except _Misread as error:
+        parsed, cause = None, f"{error}. "
     except (ValueError, TypeError, OverflowError, yaml.YAMLError):
         parsed = None
     if parsed is None:
-        raise ConfigError(f"{source or name}={value!r} is not valid. Give {field.description}.")
+        raise ConfigError(f"{source or name}={value!r} is not valid. {cause}Give {field.description}.")
     return parsed
 
 

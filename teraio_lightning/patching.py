@@ -1,13 +1,148 @@
-"""Changes something for a while."""
+"""Every patch that teraio makes to PyTorch, Python and other libraries, each with its reason.
+
+The gate sees operators. These are for what happens without one. All are undone when their user is done.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from wrapt import register_post_import_hook
+
+from teraio_lightning.torch_private import never_compile
+
+Guard = Callable[..., Any]  # receives the original function, and then its arguments
+
+
+class Patch(NamedTuple):
+    """Functions that are replaced for one reason. A module is patched if and when it is imported."""
+
+    targets: str  # each is "module:attribute"; one that ends in "?" is missing from some releases
+    reason: str
+
+
+_TENSOR, _STORAGE = "torch:Tensor.", "torch:UntypedStorage."
+
+PATCHES = {
+    # intercept/guards.py
+    "pointer": Patch(
+        f"{_TENSOR}data_ptr {_TENSOR}const_data_ptr? {_STORAGE}data_ptr",
+        "An address must stay valid while its caller holds it, and go on naming the same tensor afterwards.",
+    ),
+    "export": Patch(
+        f"{_TENSOR}numpy {_TENSOR}__dlpack__ torch:to_dlpack torch.utils.dlpack:to_dlpack",
+        "The array uses the tensor's memory for as long as it lives.",
+    ),
+    "cuda_interface": Patch(f"{_TENSOR}__cuda_array_interface__", "Likewise, for CuPy and Numba."),
+    "read": Patch(
+        f"{_TENSOR}tolist {_STORAGE}_write_file torch._C:PyTorchFileWriter.write_record",
+        "They read through a const pointer, which the gate's hook misses. torch.save uses the last two.",
+    ),
+    "write": Patch(
+        f"{_TENSOR}apply_ {_TENSOR}map_ {_TENSOR}map2_ {_STORAGE}_byteswap",
+        "They write through a pointer, some while Python callbacks run any number of operators.",
+    ),
+    "replace_memory": Patch(
+        f"{_STORAGE}resize_ {_STORAGE}_set_from_file {_STORAGE}_share_fd_cpu_ {_STORAGE}_share_filename_cpu_ "
+        f"{_STORAGE}_share_cuda_",
+        "They replace, fill or share a storage's memory.",
+    ),
+    "new_storage": Patch(f"{_STORAGE}__new__", "deepcopy and torch.load allocate with it, and need room."),
+    "custom_forward": Patch(
+        "torch.autograd.function:_SingleLevelFunction.apply",
+        "A custom function may launch kernels of its own on what it receives. For PyTorch up to 2.13.",
+    ),
+    "custom_forward_lookup": Patch(
+        "torch.autograd.function:FunctionMeta.__getattribute__",
+        "The same from PyTorch 2.14, whose `apply` does nothing in Python but look up `forward`.",
+    ),
+    "custom_backward": Patch(
+        "torch.autograd.function:BackwardCFunction.apply "
+        "torch.autograd.function:BackwardCFunction.apply_boxed?",
+        "The same for its backward pass, and what it has saved.",
+    ),
+    "compiled_region": Patch(
+        "torch._inductor.output_code:CompiledFxGraph.__call__",
+        "Inductor's code allocates and launches without the dispatcher, so it runs as one operator.",
+    ),
+    "cuda_graph": Patch("torch.cuda.graphs:CUDAGraph.capture_begin", "Refused: a graph fixes addresses."),
+    # intercept/loading.py
+    "restore_location": Patch(
+        "torch.serialization:_get_restore_location", "torch.load would hold a whole checkpoint in RAM."
+    ),
+    "device_map": Patch(
+        "transformers.modeling_utils:_get_device_map? diffusers.models.modeling_utils:_determine_device_map?",
+        'With device_map="auto", layers beyond the card would get an inference offload, and never train.',
+    ),
+    # intercept/signals.py
+    "set_signal": Patch("_signal:signal", "A handler must not run in the middle of the runtime."),
+    "get_signal": Patch("_signal:getsignal", "The user gets their own handler back."),
+    # intercept/buckets.py, only while DistributedDataParallel is built
+    "ddp_broadcast": Patch("torch.distributed:_broadcast_coalesced", "Its 250 MiB buckets may not fit."),
+    "ddp_buckets": Patch(
+        "torch.distributed:_compute_bucket_assignment_by_size",
+        "The first step has all gradients in one bucket.",
+    ),
+    # frontends/hooks.py, only without Lightning's Trainer
+    "forward": Patch("torch:nn.Module._call_impl", "Finds batches. A global hook would be compiled too."),
+    "backward": Patch("torch.autograd:_engine_run_backward", "Finds the end of a batch."),
+    "update_scale": Patch("torch:amp.GradScaler.update", "Finds the steps that a GradScaler skips."),
+    "build_ddp": Patch("torch:nn.parallel.DistributedDataParallel.__init__", "Makes its buckets fit."),
+}
 
 _ABSENT = object()
+
+
+@contextmanager
+def patched(name: str, guard: Guard, *, compiles_inside: bool = False) -> Iterator[None]:
+    """Applies one entry of the table. With `compiles_inside`, torch.compile goes on working below it."""
+    with ExitStack() as undo:
+        active = [guard]  # the import hooks cannot be removed, and must not keep it alive
+        undo.callback(active.clear)
+
+        def apply(path: str, module: Any) -> None:
+            *owners, attribute = path.removesuffix("?").split(".")
+            owner = functools.reduce(getattr, owners, module)
+            if not active or (path.endswith("?") and not hasattr(owner, attribute)):
+                return
+            undo.enter_context(
+                replaced(owner, attribute, _wrap(owner, attribute, active[0], compiles_inside))
+            )
+
+        for target in PATCHES[name].targets.split():
+            module, _, path = target.partition(":")
+            register_post_import_hook(functools.partial(apply, path), module)
+        yield
+
+
+def _wrap(owner: Any, attribute: str, guard: Guard, compiles_inside: bool) -> Any:
+    """What takes the attribute's place, of the same kind: a function, a method or a property."""
+    kind: Callable[[Any], Any] = lambda function: function  # noqa: E731
+    original = getattr(owner, attribute)
+    if isinstance(original, property):
+        kind, original = property, original.fget
+    elif attribute == "__new__":
+        kind = staticmethod
+    elif isinstance(owner, type) and getattr(original, "__self__", None) is owner:
+        kind, original = classmethod, lambda cls, *a, **k: getattr(super(owner, cls), attribute)(*a, **k)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return original(*args, **kwargs)
+        return guard(original, *args, **kwargs)
+
+    # Each wrapper has its own code object, since that is what carries the setting.
+    wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]
+    never_compile(
+        wrapper, nor_callees=not compiles_inside
+    )  # after a graph break it would seem to be compiling
+    return kind(wrapper)
 
 
 @contextmanager

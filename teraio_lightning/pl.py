@@ -18,7 +18,7 @@ from typing import Any
 
 from teraio_lightning.registration import STRATEGIES
 
-_SOURCES = "teraio_lightning.integrations"
+_SOURCES = "teraio_lightning.frontends"
 _MODULES = ("checkpoints", "ddp", "fabric", "fsdp", "lightning_private", "strategy")
 _RENAMED = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 _RENAMED |= {f"{_SOURCES}.{name}": f"{__name__}.{name}" for name in _MODULES}
@@ -39,7 +39,7 @@ class _Importer(SourceFileLoader):
         parent, _dot, child = name.rpartition(".")
         if parent != __name__ or child not in _MODULES:
             return None
-        return spec_from_loader(name, cls(name, str(Path(__file__).parent / "integrations" / f"{child}.py")))
+        return spec_from_loader(name, cls(name, str(Path(__file__).parent / "frontends" / f"{child}.py")))
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_renamed}

@@ -10,7 +10,7 @@ from wrapt import register_post_import_hook, when_imported, wrap_function_wrappe
 
 from teraio_lightning.errors import ConfigError
 
-_FOR_LIGHTNING, _FOR_PL = "teraio_lightning.integrations", "teraio_lightning.pl"
+_FOR_LIGHTNING, _FOR_PL = "teraio_lightning.frontends", "teraio_lightning.pl"
 
 
 class Entry(NamedTuple):

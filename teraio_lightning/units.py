@@ -14,10 +14,12 @@ _SIZE: TypeAdapter[float | ByteSize] = TypeAdapter(float | ByteSize)
 
 
 def parse_size(value: object) -> int:
-    """Reads 2e10, "2e10", "20GB" or "20 gib". Raises ValueError for anything else."""
+    """Reads 2e10, "2e10", "20GB", "20 gib" or Kubernetes' "20Gi". Raises ValueError for anything else."""
     if isinstance(value, str) and not _ONE_SIZE.fullmatch(value):  # pydantic ignores what follows the unit
         raise ValueError(value)
-    size = _SIZE.validate_python(value)
+    size = _SIZE.validate_python(
+        re.sub(r"(?i)(?<=[kmgt])i\s*$", "iB", value) if isinstance(value, str) else value
+    )
     if isinstance(value, bool) or not 0 <= size < float("inf") or size != int(size):
         raise ValueError(value)
     return int(size)

@@ -7,10 +7,11 @@ import zlib
 import pytest
 import torch
 
-from teraio_lightning.devices import Device
-from teraio_lightning.devices.cpu import CpuDevice
-from teraio_lightning.devices.cuda import CudaDevice
-from teraio_lightning.offloader import Offloader
+from teraio_lightning.backends import Device
+from teraio_lightning.backends.cpu import CpuDevice
+from teraio_lightning.backends.cuda import CudaDevice
+from teraio_lightning.gate.build import find_or_build
+from teraio_lightning.session import Session
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
@@ -21,6 +22,7 @@ from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=24, help="random programs in the property test")
+    parser.addoption("--interruptions", type=int, default=8, help="of each kind, at random lines")
     parser.addoption("--operators", type=int, default=60, help="of PyTorch's OpInfo database to sample")
 
 
@@ -50,7 +52,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_the_process(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    gate, cache = find_or_build().parent, tmp_path_factory.mktemp("cache")
+    (cache / "teraio").mkdir()
+    (cache / "teraio/gate").symlink_to(gate)  # the rest of the cache starts empty, but this is built once
+    os.environ["XDG_CACHE_HOME"] = str(cache)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     torch.set_num_threads(1)
@@ -58,17 +63,21 @@ def _prepare_the_process(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_offloader_is_left_open(tmp_path, monkeypatch):
+def _no_session_is_left_open(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
-    if left := Offloader.current:
+    Session.make_way()  # one that only serves the graph in a failed run's traceback
+    if left := Session.current:
         left.close()
     assert left is None
 
 
 @pytest.fixture(autouse=True)
 def _prepare_the_gpu(request, monkeypatch):
-    """Outside tests/gpu, budgets are below cuBLAS's workspace, so only tensors count against them."""
+    """Outside tests/gpu, budgets are below cuBLAS's workspace, so only tensors count against them.
+
+    The allocator's cap then has room for that workspace and for two more of its smallest segments.
+    """
     if ACCELERATOR != "cuda":
         return
     gc.collect()  # or earlier tests' tensors would count as this one's overhead
@@ -76,9 +85,13 @@ def _prepare_the_gpu(request, monkeypatch):
     torch.use_deterministic_algorithms(not STANDIN)  # which would hide the stand-in's poison
     if STANDIN:
         STANDIN.reseed(zlib.crc32(request.node.nodeid.encode()))
-    if request.path.parent.name != "gpu" or request.node.get_closest_marker("small_budget"):
-        start = CudaDevice.start
-        monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + 512 * MIB))
+    if (mark := request.node.get_closest_marker("small_budget")) or request.path.parent.name != "gpu":
+        room = mark.kwargs.get("room", 4 * MIB) if mark else 4 * MIB
+        weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+        torch.addmm(weight[0], weight, weight).sum().backward()  # cuBLAS has a workspace for each thread
+        torch.cuda.empty_cache()
+        start, extra = CudaDevice.start, torch.cuda.memory_reserved() + room
+        monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + extra))
         monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
 
 

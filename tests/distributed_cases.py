@@ -73,7 +73,7 @@ def compare(stock, ours, make_model, make_ours=None, **settings):
         trainer, watch = fit(strategy, make(), **settings)
         results.append((state_of(trainer), watch.losses))
     assert_same_bits(*results)
-    stats = watch.offloader.stats
+    stats = watch.session.stats
     assert stats.traffic.ssd_read + stats.traffic.host_read > MIB and watch.steps[-1].planned
     assert stats.peak <= stats.budget * 1.1
     return trainer, watch
@@ -83,7 +83,7 @@ def ddp():
     _, watch = compare(
         DDPStrategy(), TeraIOStrategy(**OPTIONS), Uneven, accumulate_grad_batches=2, gradient_clip_val=0.5
     )
-    assert watch.offloader.store.describe().endswith(f"ssd{os.environ.get('LOCAL_RANK', 0)}")
+    assert watch.session.store.describe().endswith(f"ssd{os.environ.get('LOCAL_RANK', 0)}")
 
 
 def ddp_options():
@@ -95,7 +95,7 @@ def ddp_options():
 
 def shared_drive():
     _, watch = fit(TeraIOStrategy(**OPTIONS), Uneven(), count=3)
-    assert watch.offloader.stats.plan.machine.ssd_read == watch.offloader.store.speeds[0].read / 2
+    assert watch.session.stats.plan.machine.ssd_read == watch.session.store.speeds[0].read / 2
 
 
 def stock_fsdp(**options):
@@ -184,8 +184,8 @@ def spawn():
 
 class Reporting(Uneven):
     def on_train_end(self):
-        if offloader := getattr(self.trainer.strategy, "offloader", None):
-            Path(f"read{self.global_rank}").write_text(str(offloader.stats.traffic.ssd_read))
+        if session := getattr(self.trainer.strategy, "session", None):
+            Path(f"read{self.global_rank}").write_text(str(session.stats.traffic.ssd_read))
 
 
 def one_rank_fails():

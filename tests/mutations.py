@@ -12,154 +12,195 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 RESIDENCY, BUDGET = "memory/test_residency.py", "memory/test_budget.py"
-ACCESS, FAST = "dispatch/test_direct_access.py", "dispatch/test_fast_path.py"
-WEIGHTS = "execution/test_weights.py"
-EARLY, RANDOM = "optim/test_early_update.py", "test_random_programs.py"
+ACCESS, ADDRESSES = "intercept/test_direct_access.py", "intercept/test_addresses.py"
+GATE, WEIGHTS, ENDING = "gate/test_gate.py", "runtime/test_weights.py", "safety/test_ending.py"
+EARLY, RANDOM = "runtime/test_early_update.py", "test_random_programs.py"
 
-# Name: the module, its code, what that becomes, and the tests that must notice.
+# Name: the file, its code, what that becomes, and the tests that must notice.
 MUTATIONS = {
     "a write leaves the copy clean": (
-        "dispatch/runner",
-        "(self._residency.expose if exposed else self._residency.mark_dirty)(record)",
+        "runtime/executor.py",
+        "(self._residency.expose if call.exposes else self._residency.mark_dirty)(record)",
         "pass",
         RESIDENCY,
     ),
-    "a planned write leaves the copy clean": (
-        "dispatch/mode",
-        "residency.mark_dirty(record)",
-        "pass",
-        BUDGET,
+    "the gate lets a first write pass": (
+        "gate/call.h",
+        "if (entry->watched) return false;",
+        "if (!entry) return false;",
+        RANDOM,
+    ),
+    "the gate lets an absent input pass": (
+        "gate/call.h",
+        "if (entry->state != kResident) return false;",
+        "if (!entry) return false;",
+        RANDOM,
     ),
     "a write leaves the host copy clean": (
-        "memory/residency",
-        "if record.state is not EVICTED:",
-        "if False:",
+        "memory/residency.py",
+        "None, False\n        self._release_host_copy(record)",
+        "None, False",
         RESIDENCY,
     ),
-    "a cancelled write counts as a copy": ("memory/residency", "if not complete:", "if False:", RESIDENCY),
+    "a cancelled write counts as a copy": (
+        "memory/residency.py",
+        "not self._cancel_transfer(record):",
+        "self._cancel_transfer(record) is None:",
+        RESIDENCY,
+    ),
     "memory is freed before its write ends": (
-        "memory/residency",
-        "            self.in_flight.add(record)\n        return True",
-        "            record.transfer.cancel()\n            self._finish(record)\n        return True",
+        "memory/residency.py",
+        "            record.buffer, self._downloading[record] = storage, None\n",
+        "            pass\n        transfer.cancel()\n        self._finish(record)\n",
         RESIDENCY,
     ),
-    "a dead storage keeps its space": (
-        "memory/residency",
-        "self._release_ssd_copy(record)\n        self._note_freed",
-        "self._note_freed",
-        RESIDENCY,
-    ),
+    "a dead storage keeps its space": ("memory/residency.py", "if record.watched:", "if False:", RESIDENCY),
     "a failed read is taken for good": (
-        "memory/residency",
-        "if error := record.transfer.error:",
-        "if error := None:",
+        "memory/residency.py",
+        "FETCHING and not transfer.error:",
+        "FETCHING:",
         "test_faults.py::test_a_failed_read",
     ),
     "the budget is ignored": (
-        "memory/budget",
-        "self.limit = self.total - ",
-        "self.limit = 2 * self.total - ",
+        "memory/budget.py",
+        "shared.limit = self.total - ",
+        "shared.limit = 2 * self.total - ",
         BUDGET,
+    ),
+    "eviction stops at 1.5 times the budget": (
+        "memory/manager.py",
+        "(excess := shared.resident + size - shared.limit)",
+        "(excess := shared.resident + size - shared.limit * 3 // 2)",
+        RANDOM,
     ),
     "fetched bytes are not counted": (
-        "memory/residency",
-        "self._registry.resident += record.size\n",
-        "self._registry.resident += record.size // 2\n",
+        "memory/residency.py",
+        "FETCHING\n        shared.resident += record.size",
+        "FETCHING\n        shared.resident += record.size // 2",
         BUDGET,
     ),
-    "a breach of the budget is not reported": ("dispatch/runner", "if self._shortage:", "if False:", BUDGET),
-    "a stale cast is reused": ("execution/casts", "source = weight.version, ", "source = 0, ", WEIGHTS),
+    "a breach of the budget is not reported": (
+        "runtime/executor.py",
+        "        if self._shortage:",
+        "        if False:",
+        BUDGET,
+    ),
+    "a stale cast is reused": ("runtime/casts.py", "source = weight.version, ", "source = 0, ", WEIGHTS),
     "a cast that is held is handed out again": (
-        "execution/casts",
+        "runtime/casts.py",
         "(cast.tensor)) == 1",
         "(cast.tensor))",
         WEIGHTS,
     ),
-    "a write through a pointer is lost": (
-        "memory/residency",
-        "if record.exposed and (",
-        "if False and (",
-        WEIGHTS,
-    ),
-    "untracked results are not charged": (
-        "dispatch/mode",
-        "memory.slack -= storage.nbytes()",
-        "pass",
-        BUDGET,
-    ),
+    "a write through a pointer is lost": ("memory/residency.py", "if record.exposed:", "if False:", WEIGHTS),
     "a refused operator keeps its random draws": (
-        "dispatch/mode",
-        "device.set_rng_state(rng_state)",
-        "pass",
-        FAST,
+        "runtime/workspaces.py",
+        "        if op.random:",
+        "        if False:",
+        "gpu/test_allocator.py::test_a_repeated_operator_draws_the_same_numbers",
     ),
-    "a refused foreach operator is repeated": ("dispatch/mode", "if not op.repeatable:", "if False:", FAST),
-    "a pending result is not pinned": (
-        "dispatch/guards",
-        "if self._registry.pending and not",
-        "if False and not",
-        FAST,
+    "a refused foreach operator is repeated": (
+        "runtime/executor.py",
+        "if not (call.undo or call.op.repeatable):",
+        "if False:",
+        "gpu/test_allocator.py::test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice",
     ),
-    "pins are ignored": ("memory/eviction", " and not record.pins", "", ACCESS),
+    "pins are ignored": ("memory/eviction.py", " or record.pins", "", ACCESS),
     "a pointer is pinned for no time": (
-        "dispatch/guards",
-        "_POINTER_LIFETIME = 16",
-        "_POINTER_LIFETIME = -1",
-        "dispatch/test_public_api.py::test_a_pointer_outlasts_an_operator_that_is_split",
+        "intercept/pointers.py",
+        "_OPERATORS = 16",
+        "_OPERATORS = -1",
+        "intercept/test_public_api.py::test_a_pointer_outlasts_an_operator_that_is_split",
+    ),
+    "an address that is held pins nothing": (
+        "intercept/pointers.py",
+        "(use.hashed or not held()) and over()",
+        "over()",
+        ADDRESSES,
+    ),
+    "a pointer that C++ takes is not seen": (
+        "intercept/guards.py",
+        "executor.on_pointer = self.pointers.for_cpp",
+        "pass",
+        ADDRESSES,
     ),
     "a custom function's results are not pinned": (
-        "dispatch/runner",
-        "pins.add(outputs, pins.scope)",
-        "pass",
+        "gate/call.h",
+        "if (flags_ & kScoped) Scope",
+        "if (false) Scope",
         RESIDENCY,
     ),
     "the running operator's inputs may be evicted": (
-        "memory/eviction",
+        "memory/eviction.py",
         "record.last_use < self._ranked_at and ",
         "",
         RANDOM,
     ),
     "a recipe's source may change": (
-        "execution/recompute",
-        "if changing := self.sources.intersection(records):",
-        "if False:",
+        "runtime/recompute.py",
+        "if records and (changing",
+        "if False and (changing",
         RANDOM,
     ),
     "recomputation draws new random numbers": (
-        "execution/recompute",
+        "runtime/recompute.py",
         "if call.random_state is not None:",
         "if False:",
         RANDOM,
     ),
     "a stale early update is kept": (
-        "optim/early_update",
+        "runtime/early_update.py",
         " and result.dependencies == self._dependencies(slices[n])",
         "",
         EARLY,
     ),
     "an early update leaves the old copy": (
-        "memory/residency",
-        "first.ssd_copy, second.ssd_copy = second.ssd_copy, first.ssd_copy",
-        "pass",
+        "memory/residency.py",
+        "record.state, record.ssd_copy, record.host_copy = state, ssd_copy, host_copy",
+        "record.state = state",
         EARLY,
     ),
-    "nothing is prefetched": ("execution/prefetcher", "record.due = base + move.until\n", "return\n", FAST),
+    "nothing is prefetched": ("runtime/prefetcher.py", "record.due = base + move.until\n", "return\n", GATE),
     "a stored plan for another job is used": (
-        "offloader",
-        "if stored.fingerprint != cache.fingerprint:",
+        "runtime/steps.py",
+        "if stored.fingerprint != file.fingerprint:",
         "if False:",
-        "execution/test_stored_plans.py",
+        "runtime/test_stored_plans.py",
     ),
-    "checksums are not compared": (
-        "storage/staged",
-        "if self.checksums is not None and self",
-        "if False and self",
-        "test_faults.py::test_checksums_catch_corruption",
+    "checksums are not compared on the CPU": (
+        "backends/store.py",
+        "checks = self.device.reads_host and",
+        "checks = False and",
+        ENDING,
+    ),
+    "checksums are not compared on a GPU": (
+        "runtime/executor.py",
+        "if call.flags & TO_HOST:",
+        "if False:",
+        f"gpu:{ENDING}",
+    ),
+    "a forked child's space is reused": (
+        "backends/forks.py",
+        "return any(last",
+        "return False and any(last",
+        ENDING,
+    ),
+    "a signal handler runs inside the runtime": (
+        "intercept/signals.py",
+        "return native.is_busy() or self._is_updating()",
+        "return False",
+        "safety/test_interruptions.py",
+    ),
+    "nothing is rebuilt after an exception": (
+        "memory/manager.py",
+        "self.residency.recover()",
+        "pass",
+        "safety/test_interruptions.py --interruptions=200",
     ),
     "a cancelled copy is not waited for": (
-        "storage/host",
-        "            self.wait(stream)\n        return True",
-        "            pass\n        return True",
+        "backends/host.py",
+        "        self.wait()\n        return True",
+        "        return True",
         "gpu/test_streams.py::test_a_cancelled_copy_is_waited_for",
     ),
 }
@@ -170,16 +211,16 @@ def is_noticed(module, old, new, tests):
         for name in ("teraio_lightning", "tests", "benchmarks"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        source = Path(folder, f"teraio_lightning/{module}.py")
+        source = Path(folder, f"teraio_lightning/{module}")
         if (text := source.read_text()).count(old) != 1:
-            sys.exit(f"{module}.py has {old!r} {text.count(old)} times. Update the mutation.")
+            sys.exit(f"{module} has {old!r} {text.count(old)} times. Update the mutation.")
         source.write_text(text.replace(old, new))
         command, environment = [sys.executable], os.environ | {"PYTHONPATH": folder}
-        if tests.startswith("gpu/"):
+        if tests.startswith("gpu"):
             python = ROOT / ".venv-cuda/bin/python"
             command = [python, ROOT / "tests/standin_gpu/run", "--memory", "4GiB", python]
             environment["TEST_ACCELERATOR"] = "cuda"
-        command += ["-m", "pytest", "-x", "--timeout=90", f"tests/{tests}"]
+        command += ["-m", "pytest", "-x", "--timeout=90", *f"tests/{tests.removeprefix('gpu:')}".split()]
         status = subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
         return status == 1 or status < 0  # a test failed, or crashed the process
 

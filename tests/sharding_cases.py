@@ -34,8 +34,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning import ConfigError
-from teraio_lightning.integrations.sharding import private
-from teraio_lightning.integrations.sharding.collectives import Collectives
+from teraio_lightning.frontends.sharding import private
+from teraio_lightning.frontends.sharding.collectives import Collectives
 
 
 class Routed(Model):
@@ -422,7 +422,7 @@ def reading_shards_writes_nothing():
     class Reading(Model):
         def on_train_start(self):
             for _ in range(4):
-                self.seen.append(self.trainer.strategy.offloader.stats.traffic.ssd_written)
+                self.seen.append(self.trainer.strategy.session.stats.traffic.ssd_written)
                 with torch.no_grad():
                     for block in self.blocks:
                         block(torch.ones(WIDTH, device=self.device))

@@ -86,8 +86,8 @@ class Traffic(L.Callback):
     read = 0
 
     def on_train_end(self, trainer, _):
-        if offloader := getattr(trainer.strategy, "offloader", None):
-            traffic = offloader.stats.traffic
+        if session := getattr(trainer.strategy, "session", None):
+            traffic = session.stats.traffic
             self.read += traffic.ssd_read + traffic.host_read
 
 

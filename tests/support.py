@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader
 
 from teraio_lightning import TeraIOStrategy, offload
 from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.offloader import Offloader
-from teraio_lightning.planning import planner, relaxation
+from teraio_lightning.planner import planner, relaxation
+from teraio_lightning.session import Session
+from teraio_lightning.torch_private import storage_of
 
 # Training tests make hundreds of plans whose speed does not matter. `full_effort` undoes this.
 FULL_EFFORT = [
@@ -132,7 +133,7 @@ class Watch(L.Callback):
     """Keeps the losses and, under teraio, what each step moved."""
 
     def __init__(self):
-        self.losses, self.steps, self.offloader = [], [], None
+        self.losses, self.steps, self.session = [], [], None
         self._before, self._step = (0, 0, 0), 0
 
     def on_train_start(self, trainer, _):
@@ -140,18 +141,18 @@ class Watch(L.Callback):
         self.on_test_start(trainer, _)
 
     def on_test_start(self, trainer, _):
-        self.offloader = getattr(trainer.strategy, "offloader", None) or self.offloader
+        self.session = getattr(trainer.strategy, "session", None) or self.session
 
     on_validation_start = on_predict_start = on_test_start
 
     def on_train_batch_end(self, trainer, _, outputs, *__):
         if outputs and "loss" in outputs:
             self.losses.append(float(outputs["loss"]))
-        if self.offloader and trainer.global_step != self._step:
-            self._step, traffic = trainer.global_step, self.offloader.stats.traffic
-            now = (traffic.ssd_read, traffic.ssd_written, self.offloader.stats.unplanned_fetches)
+        if self.session and trainer.global_step != self._step:
+            self._step, traffic = trainer.global_step, self.session.stats.traffic
+            now = (traffic.ssd_read, traffic.ssd_written, self.session.stats.unplanned_fetches)
             moved = (after - before for after, before in zip(now, self._before, strict=True))
-            self.steps.append(Step(*moved, planned=self.offloader.stats.plan is not None))
+            self.steps.append(Step(*moved, planned=self.session.stats.plan is not None))
             self._before = now
 
 
@@ -201,6 +202,13 @@ def assert_same_bits(ours, stock):
     assert pairs and not different, f"{len(different)} of {len(pairs)} results differ"
 
 
+def assert_no_file_is_left():
+    """Offload files have no name, so only a descriptor can show one."""
+    links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    assert not [link for link in links if link.startswith(os.getcwd()) and "teraio-" in link]
+    assert not [path for path in Path().glob("ssd*/*") if path.is_file()]
+
+
 def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **options):
     """Same bits, real traffic, budget held. Returns teraio's `Watch`."""
     sides = Side(None, accelerator), Side(TIGHT | options, accelerator)
@@ -210,11 +218,11 @@ def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **o
         results.append((scenario(side), side.watch.losses))
     assert_same_bits(results[1], results[0])
     watch = sides[1].watch
-    traffic = watch.offloader.stats.traffic
+    traffic = watch.session.stats.traffic
     assert (traffic.ssd_read + traffic.host_read > 0) == offloads
     # `torch.tensor` allocates its few bytes before any operator sees them.
-    assert watch.offloader.stats.peak <= watch.offloader.stats.budget * within + KIB
-    assert not [path for path in Path().glob("ssd*/*") if path.is_file()]
+    assert watch.session.stats.peak <= watch.session.stats.budget * within + KIB
+    assert_no_file_is_left()
     return watch
 
 
@@ -232,16 +240,19 @@ def moved_update():
 
 
 @contextmanager
-def open_offloader(**options):
+def open_session(**options):
     """teraio around plain PyTorch code."""
     config = TeraIOConfig.from_options(**{"offload_dirs": "ssd"} | options)
-    with closing(Offloader(config, torch.device(ACCELERATOR))) as offloader:
-        yield offloader
+    with closing(Session(config, torch.device(ACCELERATOR))) as session:
+        yield session
 
 
-def evict_everything(offloader):
-    with offloader.memory.lock.between_operators():
-        offloader.memory.evict_all()
+def evict_everything(session):
+    session.memory.exclusively(session.memory.evict_all)
+
+
+def record_of(session, tensor):
+    return session.memory.exclusively(session.memory.registry.find, storage_of(tensor))
 
 
 def run_python(*arguments, timeout=400, check=True, **variables):
@@ -258,17 +269,17 @@ def run_python(*arguments, timeout=400, check=True, **variables):
     return done
 
 
-def compare_loop(loop, **options):
-    """`compare` for code without a Trainer. Returns the stats and the offloader."""
+def compare_loop(loop, within=1.0, **options):
+    """`compare` for code without a Trainer. Returns the stats and the session."""
     L.seed_everything(0, verbose=False)
     stock = bits(loop(None))
     gc.collect()
     L.seed_everything(0, verbose=False)
     with offload(**{"offload_dirs": "ssd"} | TIGHT | options) as run:
         result = loop(run)
-        offloader = Offloader.current
+        session = Session.current
     assert stock and bits(result) == stock
     stats = run.stats
-    assert stats.ssd_read_bytes > stats.budget_bytes >= stats.peak_bytes - KIB
-    assert not [path for path in Path().glob("ssd*/*") if path.is_file()]
-    return stats, offloader
+    assert stats.ssd_read_bytes > stats.budget_bytes >= (stats.peak_bytes - KIB) / within
+    assert_no_file_is_left()
+    return stats, session

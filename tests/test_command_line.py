@@ -12,8 +12,9 @@ from lightning.pytorch.cli import LightningCLI
 from support import MIB, Model, batches
 from transformers import LlamaConfig
 
-from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy, cli, doctor
+from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy
 from teraio_lightning.config import Share
+from teraio_lightning.tools import cli, doctor
 
 
 class Standalone(Model):
@@ -24,7 +25,7 @@ class Standalone(Model):
         return batches(2)
 
     def on_train_end(self):
-        Path("read").write_text(str(self.trainer.strategy.offloader.stats.traffic.ssd_read))
+        Path("read").write_text(str(self.trainer.strategy.session.stats.traffic.ssd_read))
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from teraio_lightning import ConfigError, TeraIOFSDPStrategy, TeraIOStrategy
+from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.config import Share
-from teraio_lightning.devices.cpu import free_host_memory
 
 A, B = Path("/a"), Path("/b")
 
@@ -19,7 +19,7 @@ A, B = Path("/a"), Path("/b")
             ("memory_budget", text, 20 * 10**9)
             for text in ("20GB", "20 gb", 2e10, "2e10", "20G", " 20GB\r\n", "20_000_000_000")
         ),
-        *(("memory_budget", text, 20 << 30) for text in ("20GiB", "20 gib", 20 << 30)),
+        *(("memory_budget", text, 20 << 30) for text in ("20GiB", "20 gib", "20Gi", '"20GiB"', 20 << 30)),
         ("memory_budget", "1.5GiB", 3 << 29),
         ("memory_budget", "80%", Share(0.8)),
         ("memory_budget", "80 %", Share(0.8)),
@@ -27,12 +27,13 @@ A, B = Path("/a"), Path("/b")
         *(("ssd_bandwidth", text, 3 * 10**9) for text in ("3GB/s", "3 GB", 3e9)),
         *(
             ("offload_dirs", text, (A, B))
-            for text in (["/a", B], "/a,/b", "/a:/b", '["/a", "/b"]', "[/a, /b]")
+            for text in (["/a", B], "/a,/b", "/a:/b", '["/a", "/b"]', "[/a, /b]", '"/a,/b"', "'/a','/b'")
         ),
         ("offload_dirs", "~/ssd", (Path.home() / "ssd",)),
         ("offload_dirs", OmegaConf.create(["/a", "/b"]), (A, B)),
         ("offload_dirs", OmegaConf.create({0: "/a", 1: ["/a", "/b"]}), {0: (A,), 1: (A, B)}),
         ("offload_dirs", '{"0": "/a", "1": ["/b"]}', {0: (A,), 1: (B,)}),
+        *(("offload_dirs", text, {0: (A,), 1: (B,)}) for text in ("0:/a,1:/b", "0=/a, 1=/b", "{0:/a,1:/b}")),
         ("backend", "GDS", "gds"),
         ("recompute", "false", False),
         ("profile_steps", "3", 3),
@@ -61,6 +62,31 @@ def test_accepted(name, typed, meant, monkeypatch):
 )
 def test_refused_with_what_would_work(name, typed):
     with pytest.raises(ConfigError, match=f"{name}=.* Give "):
+        TeraIOStrategy(**{name: typed})
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "cause"),
+    [
+        *(("ssd_bandwidth", number, '"7000MB"') for number in (7000, "7000", "7000/s", 7e3)),
+        *(
+            (name, number, '"32768MB"')
+            for name in ("host_memory", "memory_budget")
+            for number in (32768, "32768")
+        ),
+        *(
+            (name, text, r"\$NO_SUCH is not set")
+            for name in ("offload_dirs", "plan_file")
+            for text in ("$NO_SUCH/x", "${NO_SUCH}")
+        ),
+        *(
+            ("offload_dirs", text, "Linux")
+            for text in ("D:\\offload", "C:/x", "s3://bucket", "/a;/b", '"/a', "~no_such_user/x", "%TEMP%")
+        ),
+    ],
+)
+def test_what_would_be_misread_is_refused_with_the_cause(name, typed, cause):
+    with pytest.raises(ConfigError, match=cause):
         TeraIOStrategy(**{name: typed})
 
 

@@ -22,9 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from teraio_lightning import ConfigError, OffloadError
-from teraio_lightning.offloader import Offloader
-from teraio_lightning.storage import executor
-from teraio_lightning.storage.drive import Drive
+from teraio_lightning.backends import io_threads
+from teraio_lightning.backends.drive import Drive
+from teraio_lightning.gate.library import native
+from teraio_lightning.session import Session
 
 READ = Drive.read
 
@@ -81,7 +82,7 @@ def test_after_a_failed_write_a_whole_checkpoint_can_be_saved(monkeypatch, error
 
 
 def test_a_disk_that_cannot_grow(monkeypatch):
-    monkeypatch.setattr("teraio_lightning.storage.drive._GROWTH", 4 * KIB)
+    monkeypatch.setattr("teraio_lightning.backends.drive._GROWTH", 4 * KIB)
     full = fail(OSError(errno.ENOSPC, "No space left"))
     trainer = fit_until_it_fails(
         OffloadError, "Free space", lambda: monkeypatch.setattr(os, "posix_fallocate", full), step=1
@@ -124,7 +125,7 @@ def assert_no_checkpoint(trainer):
 def test_a_failed_read_at_teardown(monkeypatch):
     model = Model(depth=1)
     model.on_train_end = lambda: (
-        evict_everything(Offloader.current),
+        evict_everything(Session.current),
         monkeypatch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error"))),
     )
     trainer = Side(TIGHT | {"memory_budget": 64 * MIB}).trainer()
@@ -159,7 +160,7 @@ def test_a_read_that_fails_once_is_tried_again(monkeypatch):
         real(*arguments)
 
     monkeypatch.setattr(Drive, "read", flaky)
-    arm = At(3, lambda: Offloader.current and failures.append(OSError("once")))
+    arm = At(3, lambda: Session.current and failures.append(OSError("once")))
     compare(lambda side: side.fit(Model(), callbacks=[arm]))
     assert not failures
 
@@ -167,7 +168,7 @@ def test_a_read_that_fails_once_is_tried_again(monkeypatch):
 @pytest.mark.parametrize("direction", ["read", "write"])
 def test_a_hung_thread(monkeypatch, direction):
     release = threading.Event()
-    monkeypatch.setattr(executor, "HANG_SECONDS", 1.0)
+    monkeypatch.setattr(io_threads, "HANG_SECONDS", 1.0)
     try:
         hang = lambda: monkeypatch.setattr(Drive, direction, lambda *_: release.wait())  # noqa: E731
         trainer = fit_until_it_fails(OffloadError, "progress|responding", hang)
@@ -179,7 +180,7 @@ def test_a_hung_thread(monkeypatch, direction):
 
 def test_checksums_catch_corruption():
     def corrupt():
-        drive = Offloader.current.store.files[0].drive
+        drive = Session.current.store.files[0].drive
         with open(f"/proc/self/fd/{drive.fd}", "r+b") as file:
             file.write(os.urandom(drive.extents.end))
 
@@ -190,7 +191,7 @@ def test_checksums_catch_corruption():
 
 class Corruptible(L.Callback):
     def on_train_start(self, *_):
-        self.drive = os.open(f"/proc/self/fd/{Offloader.current.store.files[0].drive.fd}", os.O_RDWR)
+        self.drive = os.open(f"/proc/self/fd/{Session.current.store.files[0].drive.fd}", os.O_RDWR)
 
     def corrupt(self):
         os.write(self.drive, b"\x7f" * 16 * MIB)
@@ -298,7 +299,9 @@ def test_slurm_requeue_saves_between_operators(monkeypatch):
 
     busy = []
     monkeypatch.setattr(
-        L.Trainer, "save_checkpoint", lambda *_: busy.append(Offloader.current.memory.lock.busy)
+        L.Trainer,
+        "save_checkpoint",
+        lambda *_: busy.append(native.is_busy() or Session.current.executor.step.batch is not None),
     )
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
     for name in ("SLURM_JOB_ID", "SLURM_NODEID"):
@@ -351,8 +354,8 @@ def test_nothing_grows_over_2000_steps():
             if self.global_step in (300, 2000):
                 self.trainer.callbacks[0].steps.clear()
                 gc.collect()
-                process, offloader = psutil.Process(), Offloader.current
-                flat = process.num_fds(), threading.active_count(), offloader.store.files[0].drive.size
+                process, session = psutil.Process(), Session.current
+                flat = process.num_fds(), threading.active_count(), session.store.files[0].drive.size
                 mappings = len(Path("/proc/self/maps").read_text().splitlines())
                 samples.append(
                     (
@@ -360,7 +363,7 @@ def test_nothing_grows_over_2000_steps():
                         len(gc.get_objects()),
                         mappings,
                         process.memory_info().rss,
-                        offloader.stats.traffic.ssd_read,
+                        session.stats.traffic.ssd_read,
                     )
                 )
 

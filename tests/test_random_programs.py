@@ -4,18 +4,17 @@
 """
 
 import random
-from contextlib import nullcontext
+import weakref
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
-from support import ACCELERATOR, KIB, assert_same_bits, exported, open_offloader
+from support import ACCELERATOR, KIB, assert_same_bits, exported, open_session
 
-from teraio_lightning.dispatch.runner import OperatorRunner
-from teraio_lightning.execution.plan_maker import PlanMaker
-from teraio_lightning.planning.plan import Machine, Move, Recipe
-from teraio_lightning.planning.planner import make_plan
+from teraio_lightning.planner.plan import Machine, Move, Recipe
+from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.runtime.plan_maker import PlanMaker
 
 pytestmark = pytest.mark.any_device
 
@@ -35,7 +34,8 @@ BINARY = [
     torch.add,
     lambda a, b: a * b.tanh(),
     lambda a, b: a @ b / SIDE,
-    lambda a, b: torch.maximum(a.contiguous(), b.contiguous()),  # see "Last bits" in docs/compatibility.md
+    torch.maximum,
+    lambda a, b: a * b.sigmoid().prod(0),
 ]
 CHANGES = [
     lambda x, y: x.mul_(0.9),
@@ -45,6 +45,17 @@ CHANGES = [
     lambda x, y: exported(x).__imul__(0.5),
     lambda x, y: torch._foreach_mul_([x, x.t()], 0.99),
 ]
+
+
+class InMemory:
+    """Measures the budget from outside: only a storage that has memory of its own is resizable."""
+
+    storages, most = weakref.WeakSet(), 0
+
+    @classmethod
+    def note(cls, tensors):
+        cls.storages.update(tensor.untyped_storage() for tensor in tensors if tensor is not None)
+        cls.most = max(cls.most, sum(storage.nbytes() for storage in cls.storages if storage.resizable()))
 
 
 def run_step(weights, buffers, optimizer, seed, detour):
@@ -70,6 +81,7 @@ def run_step(weights, buffers, optimizer, seed, detour):
             seen.append(values[second % len(values)][0].tolist())
         elif len(values) > 2:
             del values[second % (len(values) - 1)]
+        InMemory.note(values[-1:])
     loss = sum(value.mean() for value in values[-5:])
     values.clear()
     optimizer.zero_grad()
@@ -77,7 +89,7 @@ def run_step(weights, buffers, optimizer, seed, detour):
     return loss.item(), seen
 
 
-def run_program(seed, offloader=None):
+def run_program(seed, session=None):
     torch.manual_seed(seed)
     choose = random.Random(seed)
     weights = [torch.randn(SIDE, SIDE, requires_grad=True, device=ACCELERATOR) for _ in range(8)]
@@ -86,8 +98,8 @@ def run_program(seed, offloader=None):
     results = []
     for step in range(STEPS):
         detour = random.Random(choose.random()) if step > 2 and choose.random() < 0.5 else None
-        if offloader:
-            offloader.start_microbatch(None, last=True)
+        if session:
+            session.start_microbatch(None, last=True)
 
         def closure(detour=detour):
             results.append(run_step(weights, buffers, optimizer, seed, detour))
@@ -100,12 +112,13 @@ def run_program(seed, offloader=None):
                 )
                 detour.choice(CHANGES[:-1])(target, buffers[0])
 
-        with offloader.step(optimizer) if offloader else nullcontext():
-            optimizer.step(closure)
+        optimizer.step(closure)
+        moments = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
+        InMemory.note([*weights, *(weight.grad for weight in weights), *buffers, *moments])
         if detour:
             results.append(detour.choice(weights).numpy(force=True).tobytes())
-        if offloader:
-            offloader.end_microbatch(may_freeze=step > 0)
+        if session:
+            session.end_microbatch(may_freeze=step > 0)
     return results, weights, buffers, optimizer.state_dict()["state"]
 
 
@@ -146,15 +159,14 @@ def check(seed):
 
     with (
         patch.object(PlanMaker, "plan", plan_for),
-        patch.object(OperatorRunner, "check_budget", lambda _: None),
-        open_offloader(memory_budget=budget, host_memory=host, min_tensor_size=KIB) as offloader,
+        open_session(memory_budget=budget, host_memory=host, min_tensor_size=KIB) as session,
     ):
-        ours = run_program(seed, offloader)
+        InMemory.storages, InMemory.most = weakref.WeakSet(), 0
+        ours = run_program(seed, session)
+        assert budget * 0.4 < InMemory.most <= budget
     assert_same_bits(ours, run_program(seed))
-    assert offloader.stats.traffic.ssd_read > 0
-    shortage = offloader._runner._shortage
-    assert offloader.stats.peak <= (shortage.needed if shortage else budget) + 40 * KIB
-    return offloader.stats.recomputed, offloader.stats.early_slices
+    assert session.stats.traffic.ssd_read > 0
+    return session.stats.recomputed, session.stats.early_slices
 
 
 def test_random_programs(request):

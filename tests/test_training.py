@@ -22,13 +22,13 @@ from support import (
     batches,
     compare,
     evict_everything,
-    open_offloader,
+    open_session,
     state_of,
 )
 from torch import optim
 
 from teraio_lightning import BudgetError, ConfigError, LifetimeProfiler, TeraIOStrategy
-from teraio_lightning.optim.sliced_update import _runs_only_pytorchs_code
+from teraio_lightning.runtime.updates import _sliceable_base
 
 
 def test_weights_exceed_the_budget_and_steady_steps_follow_the_plan(caplog):
@@ -44,8 +44,8 @@ def test_weights_exceed_the_budget_and_steady_steps_follow_the_plan(caplog):
 
 def test_a_model_that_fits_causes_no_traffic():
     watch = compare(lambda side: side.fit(Model()), memory_budget="1GiB", offloads=False)
-    assert sum(watch.offloader.stats.traffic) == 0
-    assert watch.offloader.store.files[0].drive.size == 0
+    assert sum(watch.session.stats.traffic) == 0
+    assert watch.session.store.files[0].drive.size == 0
 
 
 def test_by_name_with_options_from_the_environment(monkeypatch):
@@ -77,8 +77,8 @@ def test_accumulation_clipping_schedule_ties_and_validation():
 def test_long_steps_follow_a_batch_plan_while_they_are_profiled():
     class Count(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if offloader := getattr(trainer.strategy, "offloader", None):
-                fetches.append(offloader.stats.unplanned_fetches)
+            if session := getattr(trainer.strategy, "session", None):
+                fetches.append(session.stats.unplanned_fetches)
 
     fetches = []
     compare(lambda side: side.fit(Model(), batches(8), accumulate_grad_batches=8, callbacks=[Count()]))
@@ -176,7 +176,7 @@ def test_a_subclass_that_leaves_the_update_alone_is_still_sliced():
 
     optimizer = WithDefaults([torch.ones(1, requires_grad=True)])
     optim.lr_scheduler.StepLR(optimizer, 1)
-    assert _runs_only_pytorchs_code(optimizer)
+    assert _sliceable_base(optimizer) is optim.AdamW
 
 
 def with_lists_of_two_lengths(tensors):
@@ -202,9 +202,9 @@ def test_foreach_operators_beyond_the_budget(call):
         torch.manual_seed(0)
         return call([torch.rand(20_000) for _ in range(20)])
 
-    with open_offloader(memory_budget="4MiB", min_tensor_size=64) as offloader:
+    with open_session(memory_budget="4MiB", min_tensor_size=64) as session:
         ours = work()
-        evict_everything(offloader)
+        evict_everything(session)
     assert_same_bits(ours, work())
 
 
@@ -300,7 +300,7 @@ def test_the_model_is_whole_after_fit_and_trains_on():
 
 def test_host_tier_and_two_drives():
     watch = compare(lambda side: side.fit(Model()), host_memory="1MiB", offload_dirs=["ssd-a", "ssd-b"])
-    store = watch.offloader.store
+    store = watch.session.store
     assert store.traffic().host_read > MIB and store.host.extents.end <= MIB
     assert all(file.drive.size for file in store.files)
 
@@ -310,8 +310,8 @@ def test_a_slow_drive_makes_the_plan_recompute(quick_operators):
         return side.fit(Model(dropout=0.1), batches(8, rows=4), accumulate_grad_batches=2)
 
     options = {"memory_budget": 6 * MIB, "ssd_bandwidth": "40MB/s"}
-    assert compare(scenario, **options).offloader.stats.recomputed > MIB
-    assert compare(scenario, recompute=False, **options).offloader.stats.recomputed == 0
+    assert compare(scenario, **options).session.stats.recomputed > MIB
+    assert compare(scenario, recompute=False, **options).session.stats.recomputed == 0
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator
 
 import torch
 
+from teraio_lightning.backends.integrity import unguard, verify_guarded
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import RESIDENT, shared
 from teraio_lightning.memory.foreign_memory import ForeignMemory
 from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.residency import Residency
-from teraio_lightning.planning.trace import Kind
+from teraio_lightning.planner.trace import Kind
 from teraio_lightning.torch_private import (
     Storage,
     address_of,
+    impl_of,
+    is_held_by_cpp,
     parts_of,
     storage_of,
-    swap_memory,
     tensor_count,
 )
 
@@ -43,55 +47,55 @@ def named_state(
 
 
 def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
-    """Tracks and labels the tensors, evicting as it goes."""
+    """Tracks and labels the tensors, evicting as it goes. The caller holds the gate's lock."""
     registry = memory.registry
-    with memory.lock.between_operators():
-        untracked: dict[int, tuple[Storage, tuple[Kind, str], set[int]]] = {}
-        for kind, name, tensor in state:
-            for part in parts_of(tensor):
-                storage = storage_of(part)
-                if record := registry.find(storage):
-                    record.label = kind, name
-                elif storage.device == registry.device:
-                    untracked.setdefault(id(storage), (storage, (kind, name), set()))[2].add(id(part))
-        if not untracked:
-            return
-        overlapping = _overlapping([storage for storage, _, _ in untracked.values()])
-        borrowed = []
-        for storage, label, tensors in untracked.values():
-            if id(storage) in overlapping or storage.resizable() or storage.nbytes() < registry.min_size:
-                record = registry.track(storage)
-                record.label, record.offloadable = (
-                    label,
-                    record.offloadable and id(storage) not in overlapping,
-                )
-            else:
-                borrowed.append((storage, label, tensor_count(storage) > len(tensors)))
-        registry.clock += 1
-        memory.forget_overhead(of_this_step=True)  # which these tensors were part of
-        memory.make_room(0)
-        foreign = ForeignMemory()
-        for storage, label, aliased in borrowed:
-            shared = storage.device.type != "cpu" or foreign.is_seen_by_others(
-                storage, has_other_tensors=aliased
-            )
-            memory.make_room(storage.nbytes())
-            memory.before_allocation(storage.nbytes())
-            skew = 0 if shared else _copy_in(memory.residency, storage, keep_old=aliased)
-            record = registry.track(storage)
-            record.label, record.offloadable, record.skew = label, not shared, skew
-            memory.after_allocation(record.size)
-            registry.clock += 1
-        memory.check_device()
+    untracked: dict[int, tuple[Storage, tuple[Kind, str], dict[int, torch.Tensor]]] = {}
+    for kind, name, tensor in state:
+        for part in parts_of(tensor):
+            storage = storage_of(part)
+            if record := registry.find(storage):
+                record.set_label((kind, name))
+            elif storage.device == registry.device:
+                untracked.setdefault(id(storage), (storage, (kind, name), {}))[2][id(part)] = part
+    if not untracked:
+        return
+    overlapping, foreign = _overlapping([storage for storage, _, _ in untracked.values()]), ForeignMemory()
+    borrowed = []
+    for storage, label, tensors in untracked.values():
+        if id(storage) in overlapping or storage.resizable() or storage.nbytes() < shared.min_size:
+            (record := registry.track(storage)).set_label(label)
+            # An export holds a tensor on the storage. Looking for its view is slow, so that is checked first.
+            is_held = tensor_count(storage) > len(tensors) or any(map(is_held_by_cpp, tensors.values()))
+            if record.offloadable and (
+                id(storage) in overlapping or (is_held and foreign.has_views(storage))
+            ):
+                record.offloadable = False
+        else:
+            borrowed.append((storage, label, tensor_count(storage) > len(tensors)))
+    shared.clock += 1
+    memory.forget_overhead(of_this_step=True)  # which these tensors were part of
+    memory.make_room(0)
+    for storage, label, aliased in borrowed:
+        verify_guarded(storage)
+        stays = storage.device.type != "cpu" or foreign.is_seen_by_others(storage, has_other_tensors=aliased)
+        memory.make_room(storage.nbytes())
+        memory.before_allocation(storage.nbytes())
+        (record := registry.track(storage)).set_label(label)
+        if not stays:
+            _copy_in(memory.residency, record, storage, keep_old=aliased)
+        shared.clock += 1
+    memory.check_device()
 
 
-def _copy_in(residency: Residency, storage: Storage, *, keep_old: bool) -> int:
+def _copy_in(residency: Residency, record: StorageRecord, storage: Storage, *, keep_old: bool) -> None:
     """Moves a storage from a mapped file or an array into memory that can be freed, ties and views intact."""
-    memory, skew = residency.copy_of(storage)
-    swap_memory(storage, memory)
+    memory, record.skew = residency.copy_of(storage)
     if keep_old:  # a NumPy view would dangle
-        weakref.finalize(storage, lambda _: None, memory).atexit = False
-    return skew
+        vars(storage)["_teraio_old_memory"] = memory
+    native.exchange(record.key, impl_of(memory), RESIDENT)
+    unguard(storage)
+    record.offloadable = True
+    native.arm(record.key)
 
 
 def _overlapping(storages: list[Storage]) -> set[int]:

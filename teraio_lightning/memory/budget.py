@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from teraio_lightning.devices import Device
+from teraio_lightning.backends import Device
 from teraio_lightning.errors import BudgetError
-from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import shared
 from teraio_lightning.units import format_size
 
-UNLIMITED = 1 << 62
+UNLIMITED = 1 << 60
 SLICE = 1 / 16  # of the budget: the most that one part of a split operator or update touches
 
 _CACHE_HEADROOM = 2 / 3  # for the CPU's caching allocator; the rest is for malloc's free blocks
@@ -16,10 +17,10 @@ _CACHE_HEADROOM = 2 / 3  # for the CPU's caching allocator; the rest is for mall
 class Budget:
     """Owns the limit, which is the total less untracked memory and headroom, and the record of breaches."""
 
-    def __init__(self, total: int, registry: StorageRegistry, device: Device) -> None:
-        self._registry, self._device = registry, device
-        self.total = self.limit = self._limit_with_cache = total
-        self.slice_size = int(total * SLICE)
+    def __init__(self, total: int, device: Device) -> None:
+        self._device = device
+        self.total = self.limit = shared.limit = total
+        shared.slice_size = int(total * SLICE)
         self.overhead = 0  # the most untracked memory since the last step began
         self._step_overhead = 0  # and since this one did
         self.needed = 0  # by the running operator, if that exceeds the total
@@ -29,31 +30,37 @@ class Budget:
         if self.limit == UNLIMITED:
             return
         device = self._device
-        tracked = self._registry.resident + self.shrink_cache(incoming)
-        self._step_overhead = max(self._step_overhead, device.overhead(tracked, self.total - incoming))
+        overhead = device.overhead(shared.resident + shared.cached, self.total - incoming)
+        self._step_overhead = max(self._step_overhead, overhead)
         self.overhead = max(self.overhead, self._step_overhead)
         headroom = device.headroom(self.total, offloading=offloading)
-        self.limit = self.total - self.overhead - headroom
-        self._limit_with_cache = self.limit + int(headroom * _CACHE_HEADROOM)
+        self.limit = shared.limit = self.total - self.overhead - headroom
+        if offloading and device.reads_host:
+            from_before = max(shared.resident - shared.allocated, 0)  # tensors of PyTorch's own allocator
+            self.limit_cache(self.limit + int(headroom * _CACHE_HEADROOM) - from_before)
 
-    def shrink_cache(self, incoming: int) -> int:
-        """Returns what the CPU's caching allocator still holds."""
-        if not (cache := self._device.cache):
-            return 0
-        cache.shrink_to(self._limit_with_cache - self._registry.resident - incoming)
-        return cache.bytes
+    def limit_cache(self, size: int) -> None:
+        """Sets what the CPU's caching allocator may hold, in use or not, until the next `update`."""
+        shared.cache_limit = max(size, 0)
+        native.shrink_cpu_cache()
 
     def forget_overhead(self, *, of_this_step: bool) -> None:
         self.overhead, self._step_overhead = 0 if of_this_step else self._step_overhead, 0
 
     def lift(self) -> None:
-        self.limit = UNLIMITED
+        self.limit = shared.limit = UNLIMITED
 
-    def out_of_memory(self, what: str) -> BudgetError:
+    def out_of_memory(self, what: str, pinned: int = 0) -> BudgetError:
+        advice = "Raise memory_budget, or use smaller batches and accumulate more of them."
+        if pinned > self.total / 2:
+            advice = (
+                f"{format_size(pinned)} of them cannot leave, because code outside PyTorch's operators is "
+                "using them: a custom function, a DLPack view, or addresses from data_ptr() that are still "
+                "held. Let go of those, or raise memory_budget."
+            )
         return self.error(
             f"{what} ran out of memory within memory_budget={format_size(self.total)}, "
-            f"with {format_size(self._registry.resident)} of tensors resident. "
-            "Raise memory_budget, or use smaller batches and accumulate more of them."
+            f"with {format_size(shared.resident)} of tensors resident. {advice}"
         )
 
     def error(self, message: str) -> BudgetError:

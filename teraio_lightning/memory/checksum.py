@@ -6,7 +6,7 @@ from math import isqrt
 
 import torch
 
-from teraio_lightning.torch_private import Storage, raw_kernels
+from teraio_lightning.torch_private import Storage
 
 
 def checksum(storage: Storage) -> torch.Tensor | None:
@@ -15,10 +15,9 @@ def checksum(storage: Storage) -> torch.Tensor | None:
     width = isqrt(words) | 1  # odd, so that no regular pattern of changes cancels
     square = words // width * width * 8
     try:
-        with raw_kernels():
-            data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            rows = data[:square].view(torch.int64).view(-1, width)
-            return torch.cat([rows.sum(0).view(torch.uint8), rows.sum(1).view(torch.uint8), data[square:]])
+        data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        rows = data[:square].view(torch.int64).view(-1, width)
+        return torch.cat([rows.sum(0).view(torch.uint8), rows.sum(1).view(torch.uint8), data[square:]])
     except torch.OutOfMemoryError:
         return None
 
@@ -26,5 +25,4 @@ def checksum(storage: Storage) -> torch.Tensor | None:
 def has_checksum(storage: Storage, expected: torch.Tensor) -> bool:
     """Waits for the device."""
     found = checksum(storage)
-    with raw_kernels():
-        return found is not None and torch.equal(found, expected)
+    return found is not None and torch.equal(found, expected)

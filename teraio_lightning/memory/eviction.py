@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from math import inf
 
-from teraio_lightning.tracking.record import RESIDENT, StorageRecord
-from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.gate.shared import shared
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.memory.registry import StorageRegistry
 
 _RANKING_LIFETIME = 64  # operators
 
@@ -14,7 +15,7 @@ NextUse = Callable[[StorageRecord], float]
 
 
 def can_evict(record: StorageRecord) -> bool:
-    return record.state is RESIDENT and record.offloadable and not record.pins
+    return record.offloadable and not (record.state or record.pins or record.users)
 
 
 class EvictionPolicy:
@@ -27,7 +28,7 @@ class EvictionPolicy:
 
     def candidates(self, next_use: NextUse | None, not_before: float) -> Iterator[StorageRecord]:
         """Those needed after `not_before`, the best first. The running operator's are never among them."""
-        fresh = self._registry.clock - self._ranked_at >= _RANKING_LIFETIME
+        fresh = shared.clock - self._ranked_at >= _RANKING_LIFETIME
         if fresh:
             self._rank(next_use)
         while self._ranking or not (fresh or not_before > -inf):
@@ -44,7 +45,7 @@ class EvictionPolicy:
                 yield record
 
     def _rank(self, next_use: NextUse | None) -> None:
-        self._ranked_at = self._registry.clock
-        self._ranking = sorted(filter(can_evict, self._registry.records.values()), key=lambda r: -r.last_use)
+        self._ranked_at = shared.clock
+        self._ranking = sorted(filter(can_evict, self._registry.offloadable()), key=lambda r: -r.last_use)
         if next_use:
             self._ranking.sort(key=next_use)

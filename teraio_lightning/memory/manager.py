@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from teraio_lightning.errors import OffloadError
+from teraio_lightning.backends.store import Store
+from teraio_lightning.errors import OffloadError, TeraIOError
+from teraio_lightning.gate.library import locked, native, unlocked
+from teraio_lightning.gate.shared import CPU, CUDA, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.compaction import Compactor
 from teraio_lightning.memory.eviction import EvictionPolicy
-from teraio_lightning.memory.lock import OperatorLock
 from teraio_lightning.memory.pins import Pins
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.memory.residency import Residency
-from teraio_lightning.planning.measurement import STALL
-from teraio_lightning.storage.store import Store
-from teraio_lightning.torch_private import Storage, profiler_label
-from teraio_lightning.tracking.record import DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, StorageRecord
-from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.planner.measurement import STALL
+from teraio_lightning.torch_private import never_compile, profiler_label
 from teraio_lightning.units import MIB, format_size
 
 _WRITE_AHEAD = 0.05  # of the budget: evicted beyond the need, so that unplanned writes overlap compute
@@ -47,58 +48,77 @@ class Lookahead(Protocol):
 
 @dataclass
 class Counters:
-    """Totals since training began, and the present step's peaks."""
+    """Totals since training began."""
 
     unplanned_fetches: int = 0
     unplanned_bytes: int = 0  # evicted or fetched outside any plan
     recomputed_bytes: int = 0
     early_slices: int = 0
-    peak: int = 0
-    earlier_peak: int = 0
-    peak_demand: int = 0
+    peak: int = 0  # of the steps before this one
 
 
 class MemoryManager:
-    """Owns the decisions that keep tracked bytes within the limit. Its callers hold `lock`."""
+    """Decides how tracked bytes stay within the limit. Call its methods through `exclusively`."""
 
-    def __init__(self, registry: StorageRegistry, store: Store, budget: int) -> None:
-        self.registry, self.store, self.device = registry, store, store.device
-        self.residency = Residency(registry, store)
-        self.budget = Budget(budget, registry, store.device)
-        self.lock, self.pins, self.counters = OperatorLock(self.residency), Pins(), Counters()
+    def __init__(self, store: Store, budget: int, min_size: int) -> None:
+        self.store, self.device = store, store.device
+        self.registry = StorageRegistry(self.device.torch_device)
+        self.residency = Residency(self.registry, store)
+        self.residency.on_offloading = self._start_offloading
+        self.budget, self.pins, self.counters = Budget(budget, self.device), Pins(), Counters()
         self.lookahead: Lookahead | None = None
         self.recompute: Callable[[StorageRecord], None]  # set by whoever drops storages
         self.loss: OffloadError | None = None  # the first read that failed for good
-        self.slack = 0  # bytes that may be allocated before their storages are tracked
-        self._policy = EvictionPolicy(registry)
+        self.interrupted = False  # see Note [Interruptions] in residency.py
+        self._policy = EvictionPolicy(self.registry)
         self._compactor: Compactor | None = None
-        self._until_check = 0  # bytes that may be allocated before the device is consulted again
         self._warned = self._repacking = False
+        shared.min_size, shared.main_stream = max(min_size, 1), self.device.main_stream_id
+        shared.device_index = self.device.torch_device.index or 0
+        shared.device_kind = CPU if self.device.reads_host else CUDA
+
+    def exclusively(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Runs a function that uses records, with the gate's lock."""
+        result: _Result = locked(self.recovering, function, *args)
+        return result
+
+    def recovering(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Likewise, for a caller that has the lock. teraio's own errors come only where all is in order."""
+        try:
+            if self.interrupted:
+                self.residency.recover()
+                self.interrupted = False
+            return function(*args)
+        except BaseException as error:
+            if not isinstance(error, TeraIOError):
+                self.interrupted = shared.troubled = True
+            raise
 
     def make_resident(self, records: list[StorageRecord], growth: int = 0) -> None:
-        """With room for `growth` more bytes. They stay until the registry's clock moves on."""
-        registry = self.registry
-        registry.clock = now = registry.clock + 1
-        absent = 0
-        for record in records:
-            record.last_use = now
-            absent |= record.state
-        if absent & DROPPED:
+        """With room for `growth` more bytes. They stay until the gate's clock moves on."""
+        while True:
+            shared.clock = now = shared.clock + 1
+            absent = 0
             for record in records:
-                if record.state is DROPPED:
-                    self.recompute(record)
-            self.make_resident(records, growth)
-        elif absent or registry.resident + growth > self.budget.limit:
-            self._fetch_and_wait(records, growth)
+                record.last_use = now
+                absent |= record.state
+            if absent & DROPPED:
+                for record in records:
+                    if record.state == DROPPED:
+                        self.recompute(record)
+            elif absent or shared.resident + growth > shared.limit:
+                self._fetch_and_wait(records, growth)
+            if shared.clock == now:  # or else recomputation, or another thread, may have evicted some
+                return
 
     def _fetch_and_wait(self, records: list[StorageRecord], growth: int) -> None:
         residency = self.residency
         residency.poll()
         for record in records:
-            if record.state is EVICTING:
+            if record.state == EVICTING:
                 residency.cancel(record)
         for record in records:
-            if record.state is EVICTED:
+            if record.state == EVICTED:
                 self._fetch_now(record)
         self.make_room(growth)
         for record in records:
@@ -106,11 +126,10 @@ class MemoryManager:
                 record.transfer.expedite()
         for record in records:
             retried = False
-            while record.state:
-                if record.state is FETCHING:
+            while record.state in (FETCHING, EVICTED):
+                if record.state == FETCHING:
                     self._prefetch_or_stall(growth, record)
-                elif retried:
-                    assert residency.read_failure is not None
+                elif retried and residency.read_failure:
                     self.loss = self.loss or residency.read_failure
                     raise residency.read_failure
                 else:
@@ -125,36 +144,27 @@ class MemoryManager:
         self.make_room(record.size)
         self.retrying(partial(self.fetch, record, -inf), "Fetching a tensor")
 
-    def verify_copies(self) -> None:
-        """Mappings bypass checksums, so before a checkpoint is read through them every copy is read once."""
-        with self.lock.between_operators():
-            for record in list(self.registry.records.values()):
-                if record.state is EVICTED and record.label:
-                    self.make_resident([record])
-
     def fetch(self, record: StorageRecord, priority: float) -> None:
         """Starts a read, for which the caller has made room."""
-        memory = None if record.skew else self.take_cached(record.size)
-        if memory is None:
-            self.before_allocation(record.size)
-        if record.state is EVICTED:  # compaction may have found it dead
-            self.residency.fetch(record, priority, memory)
-            self.after_allocation(record.size)
+        self.before_allocation(record.size)
+        if record.state == EVICTED:  # compaction may have found it dead
+            self.residency.fetch(record, priority)
 
     def make_room(self, size: int) -> None:
         """If nothing more can leave, the budget is exceeded, and `Budget.needed` says by how much."""
-        registry, residency = self.registry, self.residency
-        while (excess := registry.resident + size - self.budget.limit) > 0:
+        residency, swept = self.residency, False
+        while (excess := shared.resident + size - shared.limit) > 0:
             if residency.free_one():
                 continue
             ahead = 0 if self.lookahead else int(self.budget.total * _WRITE_AHEAD)
-            if registry.dead:
-                residency.collect()
+            if residency.evicting < excess and not swept:
+                residency.collect(small_too=True)
+                swept = True
             elif residency.evicting < excess and self.evict(excess - residency.evicting + ahead):
                 continue
             elif residency.evicting:
                 self._prefetch_or_stall(size, residency.next_download())
-            elif not (self._cancel_a_prefetch() or self._wait_for_a_pin()):
+            elif not (self._cancel_a_prefetch() or self._end_a_pin()):
                 self._note_excess(size)
                 return
 
@@ -163,7 +173,7 @@ class MemoryManager:
         needed = self.budget.needed
         self.make_room(size)
         self.budget.needed = needed
-        return min(size, self.budget.limit - self.registry.resident)
+        return min(size, shared.limit - shared.resident)
 
     def evict(self, size: int, *, not_before: float = -inf) -> bool:
         """Starts to evict about `size` bytes that are needed after `not_before`. False if none can go."""
@@ -176,7 +186,8 @@ class MemoryManager:
 
     def evict_all(self) -> None:
         """Frees all that can leave, the last operator's storages included."""
-        self.registry.clock += 1
+        shared.clock += 1
+        self.residency.collect()
         self._free_up_to(self.budget.total)
 
     def _evict_unplanned(self, record: StorageRecord) -> bool:
@@ -188,21 +199,23 @@ class MemoryManager:
         return started
 
     def _free_up_to(self, wanted: int) -> bool:
-        before = self.registry.resident
+        before = shared.resident
         self.evict(wanted)
-        while before - self.registry.resident < wanted:
+        while before - shared.resident < wanted:
             if self.residency.free_one():
                 continue
             if self.residency.evicting:
                 self.stall(self.residency.next_download())
                 self.residency.collect()
-            elif not self._cancel_a_prefetch():
+            elif not (self._cancel_a_prefetch() or (shared.resident == before and self._end_a_pin())):
                 break
-        return self.registry.resident < before
+            elif shared.resident == before:
+                self.evict(wanted)
+        return shared.resident < before
 
     def _cancel_a_prefetch(self) -> bool:
-        now = self.registry.clock
-        early = [r for r in self.registry.records.values() if r.state is FETCHING and r.last_use != now]
+        now = shared.clock
+        early = [r for r in self.registry.wrapped.values() if r.state == FETCHING and r.last_use != now]
         if early:
             record = max(early, key=lambda record: record.due)
             self.residency.cancel(record)
@@ -210,12 +223,23 @@ class MemoryManager:
                 self.lookahead.schedule_fetch(record)
         return bool(early)
 
+    def _end_a_pin(self) -> bool:
+        """Returns whether it is worth looking for something to evict again."""
+        if self.pins.release_finished() or self.pins.release_oldest_that_yields():
+            return True
+        if not (
+            self.pins.any_ends_by_itself() or shared.launched
+        ):  # a collective, or another thread's kernel
+            return False
+        self._timed(partial(unlocked, time.sleep, _POLL_SECONDS))
+        return True
+
     def _note_excess(self, size: int) -> None:
         """Exceeding the budget is better than being wrong, and the error can then say what would do."""
         if not self.residency.writable:
             return
-        budget, pinned = self.budget, self.pins.pinned_bytes()
-        unavoidable = self.registry.resident + size - pinned + budget.overhead
+        budget, pinned = self.budget, self.pinned_bytes()
+        unavoidable = shared.resident + size - pinned + budget.overhead
         if unavoidable > budget.total:
             budget.needed = max(budget.needed, unavoidable)
         elif unavoidable + pinned > budget.total * 1.1 and not self._warned:
@@ -227,6 +251,17 @@ class MemoryManager:
                 stacklevel=2,
             )
 
+    def verify(self, *, wait: bool) -> None:
+        """Raises if a GPU has read damaged bytes from the drive. The model is then not to be trusted."""
+        try:
+            self.store.verifier.verify(wait=wait)
+        except OffloadError as error:
+            self.loss = self.loss or error
+            raise
+
+    def pinned_bytes(self) -> int:
+        return sum(record.size for record in self.registry.offloadable() if record.pins or record.users)
+
     def stall(self, record: StorageRecord | None = None) -> None:
         """Waits for that storage's transfer, or else for any."""
         if record.transfer if record else self.residency.in_flight:
@@ -235,20 +270,12 @@ class MemoryManager:
     def _prefetch_or_stall(self, reserved: int, record: StorageRecord | None) -> None:
         """Prefetches that leave `reserved` bytes free go ahead of a wait, so that the link stays busy."""
         if self.lookahead:
-            before = self.registry.resident, self.residency.evicting, len(self.residency.in_flight)
+            before = shared.resident, self.residency.evicting, len(self.residency.in_flight)
             self.lookahead.prefetch(reserved)
-            if (self.registry.resident, self.residency.evicting, len(self.residency.in_flight)) != before:
+            if (shared.resident, self.residency.evicting, len(self.residency.in_flight)) != before:
                 return
         # While the host waits for a drive, any transfer that ends may make room for another.
         self.stall(None if record in self.residency.in_flight else record)
-
-    def _wait_for_a_pin(self) -> bool:
-        if self.pins.release_finished():
-            return True
-        if not self.pins.any_ends_by_itself():
-            return False
-        self._timed(partial(time.sleep, _POLL_SECONDS))
-        return True
 
     def _timed(self, wait: Callable[[], None]) -> None:
         """On the device's clock: it may have work left while the host waits, or wait without the host."""
@@ -259,62 +286,29 @@ class MemoryManager:
         if log is not None:
             log.append((STALL, start, self.device.stamp(), 0))
 
-    def is_tight(self) -> bool:
-        """Whether an operator's growth has to be known before it runs."""
-        return 2 * self.registry.resident > self.budget.limit or self.residency.offloading
-
     def plentiful_below(self) -> int:
         share = _PLENTIFUL_IF_CAPPED if self.device.allocator else _PLENTIFUL
-        return 0 if self.residency.offloading else int(self.budget.limit * share)
-
-    def renew_slack(self) -> None:
-        self.residency.collect()
-        self.check_device()
-        self.slack = self.plentiful_below() - self.registry.resident
-        self.account([])
-
-    def take_cached(self, size: int) -> Storage | None:
-        memory = self.device.cache.take(size) if self.device.cache else None
-        if memory is not None:
-            self._until_check += size  # the process does not grow
-        return memory
+        return 0 if self.residency.offloading else int(shared.limit * share)
 
     def before_allocation(self, size: int) -> None:
         """Sees to it that the allocator has `size` bytes in one piece. The caller has made room."""
-        if self.device.cache:
-            self.budget.shrink_cache(size)
-        if size > self._until_check:
+        if size > shared.until_check:
             self.check_device(size)
         if self._compactor and not self.device.is_on_side_stream():
             self._compactor.make_contiguous(size)
 
-    def after_allocation(self, size: int) -> None:
-        self._until_check -= size
-        if self._until_check < 0:
+    def after_allocation(self) -> None:
+        if shared.until_check < 0:
             self.check_device()
-
-    def account(self, outputs: list[StorageRecord]) -> None:
-        """Called with what an operator has allocated."""
-        registry, counters = self.registry, self.counters
-        if registry.resident > counters.peak:
-            counters.peak = registry.resident
-        if registry.live > counters.peak_demand:
-            counters.peak_demand = registry.live
-        for record in outputs:
-            if self._compactor:
-                self.residency.note_memory(record, record())
-            self._until_check -= record.size
-        if self._until_check < 0:
-            self.check_device()
-        if self.slack > 0:
-            self.slack = self.plentiful_below() - registry.resident
-        if registry.resident > self.budget.limit:
+        if shared.resident > shared.limit:
             self.make_room(0)
 
     def check_device(self, incoming: int = 0) -> None:
         planned = self.lookahead and self.device.allocator
-        self._until_check = max(int(self.budget.total * (_CHECK_IF_PLANNED if planned else _CHECK)), 2 * MIB)
+        shared.until_check = max(int(self.budget.total * (_CHECK_IF_PLANNED if planned else _CHECK)), 2 * MIB)
+        self.residency.collect(small_too=True)
         self.budget.update(incoming, offloading=self.residency.offloading)
+        shared.plentiful = min(shared.plentiful, self.plentiful_below())
         if self._compactor:
             self._compactor.check()
 
@@ -325,7 +319,8 @@ class MemoryManager:
             allocator.check_free_memory()
         self.check_device()
 
-    def start_compacting(self) -> None:
+    def _start_offloading(self) -> None:
+        shared.until_check = 0  # the headroom changes
         if (allocator := self.device.allocator) and allocator.can_compact:
             self._compactor = Compactor(
                 self.registry, self.residency, self.device, self._evict_unplanned, self.stall
@@ -339,47 +334,52 @@ class MemoryManager:
             self.check_device()
 
     def lift_budget(self) -> None:
+        self.device.stop()
         self.budget.lift()
         self._compactor = self.device.allocator = None
+        shared.compacting = False
+        native.clear_layout()
 
     def retrying(self, attempt: Callable[[], _Result], what: str) -> _Result:
-        try:
-            return attempt()
-        except torch.OutOfMemoryError:
-            pass  # its traceback may hold memory
-        return self.retry_with_less(attempt, what)
+        """Repeats an allocation that the allocator refuses, with less in memory each time."""
+        ways = self.ways_to_free(what)
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                pass  # its traceback may hold memory
+            next(ways)
 
-    def retry_with_less(self, attempt: Callable[[], _Result], what: str) -> _Result:
-        """Repeats an attempt that the allocator refused, with less in memory each time."""
+    def ways_to_free(self, what: str) -> Iterator[None]:
+        """Frees more memory each time that it is advanced, and raises BudgetError once it cannot."""
         if allocator := self.device.allocator:
             allocator.check_free_memory()
-        wanted, repacked = int(self.budget.total * _WRITE_AHEAD), False
-        while True:
+        wanted, repacked, freed = int(self.budget.total * _WRITE_AHEAD), False, True
+        while freed:
             self.check_device()
             freed = self._free_up_to(wanted)
             if not freed and not (repacked or self._repacking):
                 freed = repacked = True
                 self._repack_inputs()
-            try:
-                return attempt()
-            except torch.OutOfMemoryError as error:
-                if not freed:
-                    raise self.budget.out_of_memory(what) from error
+            yield
             wanted *= 2
+        raise self.budget.out_of_memory(what, self.pinned_bytes())
 
     def _repack_inputs(self) -> None:
         """The running operator's own inputs are all that is left, and lie in each other's way."""
-        registry = self.registry
-        operands = [record for record in registry.records.values() if record.last_use == registry.clock]
+        operands = [record for record in self.registry.offloadable() if record.last_use == shared.clock]
         inputs = [record for record in operands if record.state in (RESIDENT, FETCHING)]
         self._repacking = True
         try:
             self.evict_all()
             self.device.trim()
             for record in operands:
-                record.last_use = registry.clock
+                record.last_use = shared.clock
             self._fetch_and_wait(inputs, 0)
         finally:
             self._repacking = False
         for record in inputs:  # the operator may be about to write to it
             self.residency.mark_dirty(record)
+
+
+never_compile(MemoryManager.exclusively)

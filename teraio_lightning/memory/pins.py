@@ -1,13 +1,14 @@
-"""Keeps storages in place while something that is not an operator may use their memory."""
+"""Keeps storages in place while something that is not an operator may use their memory.
+
+"Pinned" here means held in device memory. It has nothing to do with page-locked host RAM.
+"""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
-from teraio_lightning.tracking.record import StorageRecord
+from teraio_lightning.memory.record import StorageRecord
 
 Condition = Callable[[], bool]
 
@@ -17,50 +18,54 @@ class _Pin(NamedTuple):
 
     records: list[StorageRecord]
     until: Condition
+    yields: Condition  # whether it may end sooner, if nothing else can make room
     ends_by_itself: bool  # so that waiting for it cannot deadlock
 
 
 class Pins:
-    """Owns every pin: of raw pointers, exported arrays, custom functions and collectives."""
+    """Owns the pins of raw pointers, exported arrays and collectives. The gate owns those of scopes."""
 
     def __init__(self) -> None:
-        self.active: deque[_Pin] = deque()
-        self.scope: Condition | None = None  # while there is one, new storages are pinned until it ends
+        self.active: dict[int, _Pin] = {}  # the oldest first
+        self._count = self._after_last_release = 0
 
-    def add(self, records: list[StorageRecord], until: Condition, *, ends_by_itself: bool = False) -> None:
+    def add(
+        self,
+        records: list[StorageRecord],
+        until: Condition,
+        *,
+        yields: Condition = bool,
+        ends_by_itself: bool = False,
+    ) -> None:
         """The caller has made the storages resident, and marked them as changed."""
         if pinned := [record for record in records if record.offloadable]:
             for record in pinned:
                 record.pins += 1
-            self.active.append(_Pin(pinned, until, ends_by_itself))
-
-    @contextmanager
-    def new_scope(self) -> Iterator[Condition]:
-        """Pins what operators allocate meanwhile. Yields the condition, for more to be pinned as long."""
-        running = [True]
-        outer = self.scope
-        self.scope = ended = lambda: not running
-        try:
-            yield ended
-        finally:
-            self.scope = outer
-            running.clear()
+            self._count += 1
+            self.active[self._count] = _Pin(pinned, until, yields, ends_by_itself)
+            if len(self.active) > 2 * self._after_last_release + 64:  # no operator may wake Python for long
+                self.release_finished()
 
     def release_finished(self) -> bool:
         """Returns whether any pin ended."""
-        before = len(self.active)
-        for _ in range(before):
-            pin = self.active.popleft()
-            if pin.until() or not any(record.offloadable for record in pin.records):
-                for record in pin.records:
-                    record.pins -= 1
-            else:
-                self.active.append(pin)
-        return len(self.active) < before
+        finished = [
+            number
+            for number, pin in self.active.items()
+            if pin.until() or not any(record.offloadable for record in pin.records)
+        ]
+        for number in finished:
+            self._release(number)
+        self._after_last_release = len(self.active)
+        return bool(finished)
+
+    def release_oldest_that_yields(self) -> bool:
+        if number := next((number for number, pin in self.active.items() if pin.yields()), None):
+            self._release(number)
+        return bool(number)
 
     def any_ends_by_itself(self) -> bool:
-        return any(pin.ends_by_itself for pin in list(self.active))
+        return any(pin.ends_by_itself for pin in self.active.values())
 
-    def pinned_bytes(self) -> int:
-        records = {record for pin in list(self.active) for record in pin.records}
-        return sum(record.size for record in records if record.offloadable)
+    def _release(self, number: int) -> None:
+        for record in self.active.pop(number).records:
+            record.pins -= 1

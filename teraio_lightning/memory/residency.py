@@ -1,10 +1,12 @@
 """The moves between a storage's states. Memory is never freed before its copy is complete.
 
-An evicted storage keeps its size but points elsewhere. On the CPU that is a mapping of its copy, so even
-code that we cannot see reads the right bytes. On a GPU it is an address that faults.
+A storage that is away keeps its size, and points at a placeholder. On a GPU that is an address that faults.
+On the CPU it is a mapping of the storage's copy, so that a forked child can still read it.
 
-A record's `buffer` holds memory that must not go back to the allocator just because the storage dies: what
-a read fills, what a copy on a stream still reads, and on the CPU what a dead storage leaves for the cache.
+Note [Interruptions]
+An exception can come between any two lines: a second Ctrl-C, a MemoryError, a bug. So only two things must
+be true at every moment. A storage's state and its memory change together, in one call to the gate. And the
+copies of an EVICTED or FETCHING storage are complete. `recover` rebuilds everything else from those.
 """
 
 from __future__ import annotations
@@ -14,32 +16,19 @@ import itertools
 import weakref
 from collections.abc import Callable
 
+from teraio_lightning.backends.copies import Copy
+from teraio_lightning.backends.store import Store
+from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.errors import OffloadError
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import DEAD, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
 from teraio_lightning.memory.checksum import checksum, has_checksum
-from teraio_lightning.memory.layout import Layout
-from teraio_lightning.storage.store import Copy, Store
-from teraio_lightning.torch_private import Storage, address_of, storage_at, swap_memory, tensor_count
-from teraio_lightning.tracking.record import (
-    DEAD,
-    DROPPED,
-    EVICTED,
-    EVICTING,
-    FETCHING,
-    RESIDENT,
-    TRANSITIONS,
-    State,
-    StorageRecord,
-)
-from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.memory.registry import StorageRegistry
+from teraio_lightning.torch_private import Storage, address_of, impl_of
 from teraio_lightning.units import format_size
 
 _ALIGNMENT = 64
-
-
-def _enter(record: StorageRecord, state: State) -> None:
-    if state not in TRANSITIONS[record.state]:
-        raise AssertionError(f"A storage that is {record.state.name} cannot become {state.name}.")
-    record.state = state
 
 
 class Residency:
@@ -50,7 +39,6 @@ class Residency:
         self.in_flight: set[StorageRecord] = set()  # with a transfer that I/O threads carry out
         self.evicting = 0  # bytes
         self.offloading = False  # whether anything has ever left memory
-        self.layout = Layout()
         self.writable = True
         self.write_failure: OffloadError | None = None  # until an operator has raised it
         self.read_failure: OffloadError | None = None
@@ -58,15 +46,18 @@ class Residency:
         self.on_offloading: Callable[[], object] = tuple
         self._freeable: list[tuple[float, int, StorageRecord]] = []  # evicting, with a complete copy
         self._order = itertools.count()
+        self._exchanging: (
+            tuple[Storage, int, list[tuple[StorageRecord, int, Copy | None, Copy | None]]] | None
+        ) = None
         self._downloading: dict[StorageRecord, None] = {}  # evicting on a stream, in its order
         self._spare_copies: dict[StorageRecord, None] = {}  # resident, with a host copy; the oldest first
 
     def evict(self, record: StorageRecord, *, to_host: bool) -> bool:
         """Starts to evict a resident storage. False if it cannot be written."""
-        if (storage := record()) is None:
+        if (storage := record()) is None or record.state != RESIDENT:
             return False
         self._start_offloading()
-        self._check_copies(record)
+        self._check_copies(record, storage)
         self._spare_copies.pop(record, None)
         copy = None
         if not to_host and self.writable:
@@ -81,18 +72,14 @@ class Residency:
             except OSError as error:
                 self._write_failed(record, error)
                 return False
-        _enter(record, EVICTING)
+        record.state, record.watched = EVICTING, True
         self.evicting += record.size
         if copy is None:
             self._mark_freeable(record)
             return True
-        record.transfer = self._store.write(record, copy, 0, record)
-        if record.transfer.on_stream:
-            record.buffer = storage_at(address_of(storage), storage.device, record.size)
-            swap_memory(storage, record.buffer)
-            self._downloading[record] = None
-        else:
-            self.in_flight.add(record)
+        self._begin_transfer(record, transfer := self._store.write(record, copy, 0, record))
+        if transfer.on_stream:
+            record.buffer, self._downloading[record] = storage, None
         return True
 
     def free_one(self) -> bool:
@@ -108,54 +95,53 @@ class Residency:
 
     def free(self, record: StorageRecord) -> bool:
         """Frees a storage if it is evicting and its copy is complete."""
-        storage = record()
-        if record.state is not EVICTING or record.transfer or storage is None:
+        if record.state != EVICTING or record.transfer:
             return False
+        if (storage := record()) is None:
+            self.collect(small_too=True)
+            return True
         copy = record.host_copy or record.ssd_copy
         assert copy is not None
-        mapped = self._device.reads_host
-        stand_in = self._store.map(copy, shared=True) if mapped else self._device.placeholder(record.size)
-        self._take_memory(record, storage, stand_in, EVICTED)
+        placeholder = (
+            self._store.map(copy) if self._device.reads_host else self._device.placeholder(record.size)
+        )
+        self._take_memory(record, storage, placeholder, EVICTED)
         self.evicting -= record.size
         return True
 
-    def fetch(self, record: StorageRecord, priority: float, memory: Storage | None) -> None:
-        """Starts to read an evicted storage, into `memory` if there is some. The caller has made room."""
+    def fetch(self, record: StorageRecord, priority: float) -> None:
+        """Starts to read an evicted storage into new memory. The caller has made room."""
         copy = record.host_copy or record.ssd_copy
-        assert copy is not None
-        buffer = self._allocate(record.size, record.skew) if memory is None else memory
-        record.transfer, record.buffer = self._store.read(weakref.ref(buffer), copy, priority, record), buffer
-        _enter(record, FETCHING)
-        self.note_memory(record, buffer)
+        assert copy is not None and record.state == EVICTED
+        buffer = record.buffer = self._allocate(record.size, record.skew)
+        self._begin_transfer(record, self._store.read(weakref.ref(buffer), copy, priority, record))
+        record.state = FETCHING
+        shared.resident += record.size
+        self._place(record, buffer)
         if record.on_side_stream:
             self._device.record_streams(buffer)
-        self._registry.resident += record.size
-        if not record.transfer.on_stream:
-            self.in_flight.add(record)
 
     def cancel(self, record: StorageRecord) -> None:
         """Calls off an eviction or a fetch, if the storage is in one."""
-        if record.state is EVICTING:
-            complete = record.transfer is None or self._cancel_transfer(record)
-            self.evicting -= record.size
-            self._become_resident(record)
-            if not complete:
+        if record.state == EVICTING:
+            if record.transfer and not self._cancel_transfer(record):
                 self.mark_dirty(record)
-        elif record.state is FETCHING:
+            self.evicting -= record.size
+            record.state = RESIDENT
+            self._note_spare_copy(record)
+        elif record.state == FETCHING:
             self._cancel_transfer(record)
-            self._note_freed(record)
-            record.buffer = None
-            _enter(record, EVICTED)
-            self._registry.resident -= record.size
+            self._vacate(record)
+            record.state = EVICTED
+            shared.resident -= record.size
 
     def mark_dirty(self, record: StorageRecord) -> None:
-        """The contents are about to change: in memory, or else in the copy that the storage maps."""
+        """A storage that is in memory is about to change, so its copies are of no more use."""
         record.checksum, record.exposed = None, False
-        if record.state is EVICTED and not record.host_copy:
-            return
-        if record.state is not EVICTED:
-            self._release_host_copy(record)
-        self._release_ssd_copy(record)
+        self._release_host_copy(record)
+        if copy := record.ssd_copy:
+            record.ssd_copy = None
+            self._store.release(copy)
 
     def expose(self, record: StorageRecord) -> None:
         """Unseen code may change this resident storage. A weight keeps its copies unless that happens."""
@@ -173,21 +159,16 @@ class Residency:
                 return
         self.mark_dirty(record)
 
-    def _check_copies(self, record: StorageRecord) -> None:
-        if record.exposed and (storage := record()) is not None:
+    def _check_copies(self, record: StorageRecord, storage: Storage) -> None:
+        if record.exposed:
             assert record.checksum is not None
             if record.on_side_stream or not has_checksum(storage, record.checksum):
                 self.mark_dirty(record)
             record.exposed = False
 
-    def _release_ssd_copy(self, record: StorageRecord) -> None:
-        if record.ssd_copy:
-            copy, record.ssd_copy = record.ssd_copy, None
-            self._store.release(copy)
-
     def poll(self) -> None:
         """Takes note of finished transfers."""
-        finished = self._store.executor.finished
+        finished = self._store.threads.finished
         while finished:
             transfer = finished.popleft()
             if transfer.owner.transfer is transfer:
@@ -195,18 +176,18 @@ class Residency:
 
     def wait(self, record: StorageRecord | None = None) -> None:
         """Waits for that storage's transfer, or else for any."""
-        executor = self._store.executor
+        threads = self._store.threads
         try:
             if record is None:
-                executor.wait_until(lambda: executor.finished)
+                threads.wait_until(lambda: threads.finished)
             elif transfer := record.transfer:
                 transfer.expedite()
-                for stream in self._device.streams():
-                    transfer.wait(stream)
+                transfer.wait()
                 if transfer.on_stream:
                     self._finish(record)
         except OffloadError as hang:
             self.writable, self.write_failure, self.read_failure = False, hang, hang
+            shared.troubled = True
             for stuck in list(self.in_flight):
                 self.cancel(stuck)
         self.poll()
@@ -214,91 +195,80 @@ class Residency:
     def drop(self, record: StorageRecord) -> None:
         """Frees a resident storage that can be recomputed."""
         self._start_offloading()
-        if (storage := record()) is not None:
+        if (storage := record()) is not None and record.state == RESIDENT:
             self._release_host_copy(record)
             self._take_memory(record, storage, self._device.placeholder(record.size), DROPPED)
 
     def track_dropped(self, size: int) -> tuple[Storage, StorageRecord]:
         """A new storage that has no memory until `refill`."""
         self._start_offloading()
-        storage = self._device.placeholder(size)
-        record = self._registry.track(storage)
-        record.offloadable = size >= self._registry.min_size
-        _enter(record, DROPPED)
-        self._registry.resident -= size
+        record = self._registry.track(storage := self._device.placeholder(size))
+        record.state, record.offloadable = DROPPED, True
+        shared.resident -= size
         return storage, record
 
-    def refill(self, record: StorageRecord, made: StorageRecord) -> None:
-        """Gives a dropped storage the memory of a new one, which is left counting for nothing."""
-        contents = made()
-        assert contents is not None and made.state is RESIDENT
-        self._give_memory(record, contents)
-        self._registry.live -= made.size
-        record.address, made.address = made.address, 0
-        self.layout.assign(record)
+    def refill(self, record: StorageRecord, contents: Storage) -> None:
+        """Gives a dropped storage the memory of one that has just been computed, which is then forgotten."""
+        made = self._registry.find(contents)
+        assert made is not None and made.state == RESIDENT
         record.on_side_stream |= made.on_side_stream
-        made.size, made.offloadable, record.last_use = 0, False, self._registry.clock
+        native.forget(made.key)
+        self._place(record, contents)
+        self.give_memory(record, contents)
+        shared.resident += record.size
+        record.last_use = shared.clock
 
-    def map_for_good(self, record: StorageRecord, mapping: Storage) -> None:
-        """Leaves an evicted CPU storage as a mapping of its copy, which takes no RAM of its own."""
-        self._give_memory(record, mapping)
-        record.offloadable = False
+    def give_memory(self, record: StorageRecord, contents: Storage) -> None:
+        """Makes a storage resident with the memory of `contents`. The caller counts those bytes."""
+        if (_alive := record()) is None:
+            record.state = RESIDENT  # for `collect`, which will take it off the count again
+        else:
+            native.exchange(record.key, impl_of(contents), RESIDENT)
+        self._note_spare_copy(record)
 
     def relocate(self, record: StorageRecord, memory: Storage) -> None:
         """Moves a resident storage to other memory on the device, in stream order."""
-        if record.state is RESIDENT and (storage := record()) is not None:
+        if record.state == RESIDENT and (storage := record()) is not None:
             self._device.copy(memory, storage)
-            self._note_freed(record)
-            record.address = address_of(memory)
-            self.layout.assign(record, in_pool=True)
-            swap_memory(storage, memory)
+            self._vacate(record)
+            self._place(record, memory)
+            native.exchange(record.key, impl_of(memory), RESIDENT)
 
     def exchange(self, first: StorageRecord, second: StorageRecord) -> None:
         """Swaps the contents of two live storages of one size, wherever those are."""
-        for record in (first, second):
-            self.cancel(record)
-            self._check_copies(record)
-            record.version, record.checksum = record.version + 1, None
         ours, theirs = first(), second()
         assert ours is not None and theirs is not None
+        for record, storage in ((first, ours), (second, theirs)):
+            self.cancel(record)
+            self._check_copies(record, storage)
+            record.version, record.checksum, record.watched = record.version + 1, None, True
         if first.on_side_stream or second.on_side_stream:
             first.on_side_stream = second.on_side_stream = True
-            if first.state is RESIDENT:
+            if first.state == RESIDENT:
                 self._device.record_streams(ours)
-        swap_memory(ours, theirs)
-        first.address, second.address = second.address, first.address
-        self.layout.assign(first)
-        self.layout.assign(second)
-        if (state := first.state) is not second.state:
-            _enter(first, second.state)
-            _enter(second, state)
-        first.ssd_copy, second.ssd_copy = second.ssd_copy, first.ssd_copy
-        first.host_copy, second.host_copy = second.host_copy, first.host_copy
+        places = [
+            (second, first.state, first.ssd_copy, first.host_copy),
+            (first, second.state, second.ssd_copy, second.host_copy),
+        ]
+        self._exchanging = ours, address_of(theirs), places
+        native.exchange(first.key, impl_of(theirs), second.state)
+        self._finish_exchange()
         for record in (first, second):
+            native.vacate(record.key, False)
+        for record, storage in ((first, ours), (second, theirs)):
             self._spare_copies.pop(record, None)
-            if record.host_copy and not record.state:
-                self._spare_copies[record] = None
+            native.arm(record.key)
+            if record.state == RESIDENT:
+                self._place(record, storage)
+                self._note_spare_copy(record)
 
-    def note_resizing(self, record: StorageRecord) -> None:
-        """Called after an operator that may have given the storage other memory."""
-        registry, storage = self._registry, record()
-        if (
-            storage is None
-            or (size := storage.nbytes()) == record.size
-            or registry.find(storage) is not record
-        ):
-            return
-        registry.resident += size - record.size
-        registry.live += size - record.size
-        self._note_freed(record)
-        record.size, record.offloadable = size, size >= registry.min_size and registry.is_own_memory(storage)
-        self.note_memory(record, storage)
-
-    def note_memory(self, record: StorageRecord, memory: Storage | None) -> None:
-        """Called with what has just been allocated for a storage."""
-        if self._device.allocator and memory is not None:
-            record.address = address_of(memory)
-            self.layout.assign(record)
+    def _finish_exchange(self) -> None:
+        """States and copies follow the memory, if that has been swapped. `recover` may repeat this."""
+        if self._exchanging:
+            storage, address, places = self._exchanging
+            for record, state, ssd_copy, host_copy in places if address_of(storage) == address else ():
+                record.state, record.ssd_copy, record.host_copy = state, ssd_copy, host_copy
+            self._exchanging = None
 
     def copy_of(self, storage: Storage) -> tuple[Storage, int]:
         """An untracked copy with the same skew, and that skew."""
@@ -307,93 +277,79 @@ class Residency:
         memory.copy_(storage)
         return memory, skew
 
-    def reclaim_memory(self, storage: Storage) -> None:
-        """Takes the memory out of a CPU storage as it dies. `collect` caches it."""
-        record = self._registry.find(storage)
-        if not self._device.cache or record is None or not record.offloadable or record.state:
-            return
-        if not tensor_count(storage) and storage.nbytes() == record.size:
-            record.offloadable, record.buffer = False, self._device.placeholder(record.size)
-            swap_memory(storage, record.buffer)
-
-    def collect(self) -> None:
-        """Brings the registry up to date: with the storages that have died, and those that are pending."""
-        registry = self._registry
-        while registry.dead:
-            record = registry.dead.popleft()
-            if record.state is DEAD:  # it was given up before its storage died
-                continue
-            if registry.records.get(record.key) is record:
-                del registry.records[record.key]
-            if (
-                record.state
-                or record.ssd_copy
-                or record.host_copy
-                or record.address
-                or record.buffer is not None
-            ):
-                self._release_all(record)
-            if record.state is RESIDENT:
-                registry.resident -= record.size
-            registry.live -= record.size
-            _enter(record, DEAD)
-            record.offloadable = False
+    def collect(self, *, small_too: bool = False) -> None:
+        """Gives up the transfers and copies of storages that have died."""
+        for record in self._registry.take_dead(small_too=small_too):
+            if record.state != DEAD:  # the gate leaves these to us, with their bytes still counted
+                self.cancel(record)
+                shared.resident -= record.size * (record.state == RESIDENT)
+                self._vacate(record)
+                record.state = DEAD
+            if record.watched:
+                self.mark_dirty(record)
             for listener in self.on_death:
                 listener(record)
-        if registry.pending:
-            registry.track_pending()
 
-    def _release_all(self, record: StorageRecord) -> None:
-        self.cancel(record)
-        self._release_host_copy(record)
-        self._release_ssd_copy(record)
-        self._note_freed(record)
-        if record.buffer is not None and self._device.cache:
-            self._device.cache.add(record.buffer, record.size)
-        record.buffer = record.checksum = None
+    def recover(self) -> None:
+        """Starts afresh after an exception inside the runtime. See Note [Interruptions]."""
+        self._store.cancel_transfers()
+        self._finish_exchange()
+        records = list(self._registry.wrapped.values())
+        for record in records:
+            record.transfer = record.buffer = None
+            record.in_transit = False
+            record.state = {EVICTING: RESIDENT, FETCHING: EVICTED}.get(record.state, record.state)
+            if record.state == EVICTED:
+                self._vacate(record)
+            else:
+                record.ssd_copy = record.host_copy = record.checksum = None
+                record.exposed = False
+        self._store.keep_only({copy for r in records for copy in (r.ssd_copy, r.host_copy) if copy})
+        self.in_flight, self._freeable, self._downloading, self._spare_copies = set(), [], {}, {}
+        self.evicting = 0
+        self.collect(small_too=True)
+        shared.resident = sum(record.size for record in self._registry.all() if record.state == RESIDENT)
 
     def _allocate(self, size: int, skew: int) -> Storage:
         memory = self._device.allocate(size + skew)
+        shared.until_check -= size
         return memory[skew:] if skew else memory
 
-    def _give_memory(self, record: StorageRecord, contents: Storage) -> None:
-        """The contents are already counted as resident."""
-        if (storage := record()) is not None:
-            swap_memory(storage, contents)
-        record.buffer = None
-        self._become_resident(record)
+    def _take_memory(self, record: StorageRecord, storage: Storage, placeholder: Storage, state: int) -> None:
+        if record.on_side_stream:
+            self._device.record_streams(storage)
+        self._vacate(record)
+        native.exchange(record.key, impl_of(placeholder), state)
+        shared.resident -= record.size
 
-    def _become_resident(self, record: StorageRecord) -> None:
-        _enter(record, RESIDENT)
+    def _place(self, record: StorageRecord, memory: Storage) -> None:
+        if shared.compacting:
+            native.place(record.key, address_of(memory))
+
+    def _vacate(self, record: StorageRecord) -> None:
+        if record.address:
+            # The allocator holds memory back for the streams that it was recorded on.
+            native.vacate(record.key, not record.on_side_stream)
+
+    def _note_spare_copy(self, record: StorageRecord) -> None:
         if record.host_copy:
             self._spare_copies[record] = None
 
-    def _take_memory(self, record: StorageRecord, storage: Storage, stand_in: Storage, state: State) -> None:
-        if record.on_side_stream:
-            self._device.record_streams(storage)
-        self._note_freed(record)
-        _enter(record, state)  # first: after an interrupt, a needless fetch is the harmless mistake
-        swap_memory(storage, stand_in)
-        self._registry.resident -= record.size
-        if self._device.cache:
-            self._device.cache.add(stand_in, record.size)  # which now has the memory
-
-    def _note_freed(self, record: StorageRecord) -> None:
-        if record.address:
-            # The allocator holds memory back for the streams that it was recorded on.
-            self.layout.freed(record, reusable=not record.on_side_stream)
-            record.address = 0
-
     def _start_offloading(self) -> None:
         if not self.offloading:
-            self.offloading = True
+            self.offloading, shared.plentiful = True, 0
             self.on_offloading()
 
     def _mark_freeable(self, record: StorageRecord) -> None:
-        if len(self._freeable) > 2 * len(self._registry.records):  # cancelling leaves entries behind
-            valid = {entry[2]: entry for entry in self._freeable if entry[2].state is EVICTING}
+        if len(self._freeable) > 2 * len(self._registry.wrapped):  # cancelling leaves entries behind
+            valid = {entry[2]: entry for entry in self._freeable if entry[2].state == EVICTING}
             self._freeable = sorted(valid.values())
         heapq.heappush(self._freeable, (-record.due, next(self._order), record))
+
+    def _begin_transfer(self, record: StorageRecord, transfer: Transfer) -> None:
+        record.transfer, record.in_transit = transfer, True
+        if not transfer.on_stream:
+            self.in_flight.add(record)
 
     def _cancel_transfer(self, record: StorageRecord) -> bool:
         """Returns whether it had already succeeded."""
@@ -401,38 +357,37 @@ class Residency:
         assert transfer is not None
         succeeded = transfer.cancel()
         self._end_transfer(record)
-        if self._store.executor.hung:  # a late write must not land on space that was handed out again
+        if self._store.threads.hung:  # a late write must not land on space that was handed out again
             self._write_failed(record, TimeoutError("the drive stopped responding"))
-        elif transfer.error and record.state is EVICTING:
+        elif transfer.error and record.state == EVICTING:
             self._write_failed(record, transfer.error)
         return succeeded
 
     def _finish(self, record: StorageRecord) -> None:
-        assert record.transfer is not None
-        if error := record.transfer.error:
-            if record.state is FETCHING:
-                self.read_failure = OffloadError(
-                    f"Reading {format_size(record.size)} back from {self._store.describe()} failed: "
-                    f"{error}. Check the drive, and resume from the last checkpoint."
-                )
+        transfer = record.transfer
+        assert transfer is not None
+        if record.state == FETCHING and not transfer.error:
+            assert record.buffer is not None
+            if record.host_copy is None and record.ssd_copy:
+                self._store.verifier.check(record.ssd_copy, record.buffer)
+            self.give_memory(record, record.buffer)
+        elif record.state == FETCHING:
+            self.read_failure = OffloadError(
+                f"Reading {format_size(record.size)} back from {self._store.describe()} failed: "
+                f"{transfer.error}. Check the drive, and resume from the last checkpoint."
+            )
+        if transfer.error:
             self.cancel(record)
             return
-        if record.state is EVICTING:
-            self._mark_freeable(record)
-        else:
-            assert record.buffer is not None
-            self._give_memory(record, record.buffer)
         self._end_transfer(record)
+        if record.state == EVICTING:
+            self._mark_freeable(record)
 
     def _end_transfer(self, record: StorageRecord) -> None:
-        record.transfer = None
+        record.transfer = record.buffer = None
+        record.in_transit = False
         self.in_flight.discard(record)
-        if record in self._downloading:
-            del self._downloading[record]
-            assert record.buffer is not None
-            if (storage := record()) is not None:
-                swap_memory(storage, record.buffer)
-            record.buffer = None
+        self._downloading.pop(record, None)
 
     def _reserve_host(self, size: int) -> Copy | None:
         while (copy := self._store.reserve_host(size)) is None and self._spare_copies:
@@ -440,14 +395,14 @@ class Residency:
         return copy
 
     def _release_host_copy(self, record: StorageRecord) -> None:
-        if record.host_copy:
+        if copy := record.host_copy:
             self._spare_copies.pop(record, None)
-            copy, record.host_copy = record.host_copy, None
+            record.host_copy = None
             self._store.release(copy)
 
     def _write_failed(self, record: StorageRecord, error: BaseException) -> None:
         if self.writable:
-            self.writable = False
+            self.writable, shared.troubled = False, True
             self.write_failure = OffloadError(
                 f"Writing {format_size(record.size)} to {self._store.describe()} failed: {error}. "
                 "No tensor was lost, so a checkpoint can still be saved. "

@@ -10,8 +10,8 @@ import torch
 
 from teraio_lightning.errors import BudgetError
 from teraio_lightning.memory.budget import Budget
+from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.torch_private import has_storage, parts_of, storage_of, tree_leaves
-from teraio_lightning.tracking.registry import StorageRegistry
 from teraio_lightning.units import MIB, format_size, round_up
 
 _MARGIN = 1.1
@@ -56,7 +56,7 @@ class Shortage(NamedTuple):
         given = sum(size for size, _ in others)
         others += [(growth, itemsize) for _, itemsize in others[:1]]
         largest = max((size * max(4 // itemsize, 1) for size, itemsize in others), default=0)
-        weights = [record for record in registry.records.values() if record.is_weight]
+        weights = [record for record in registry.all() if record.is_weight]
         label = max(weights, key=lambda record: record.last_use).label if weights else None
         return cls(
             name.removeprefix("aten.").removesuffix(".default"),
@@ -71,7 +71,7 @@ class Shortage(NamedTuple):
         self, budget: Budget, registry: StorageRegistry, batch: BatchSize, models: Iterable[torch.nn.Module]
     ) -> BudgetError:
         """The advice also allows for what has yet to run: the widest linear layer, and the update."""
-        small = sum(record.size for record in registry.records.values() if not record.offloadable)
+        small = sum(record.size for record in registry.all() if not record.offloadable)
         fixed, rows = small + budget.overhead, batch.rows
         modules = [module for model in models for module in model.modules()]
         widest = max((m.out_features for m in modules if isinstance(m, torch.nn.Linear)), default=0)

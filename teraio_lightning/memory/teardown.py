@@ -1,132 +1,209 @@
 """Leaves every tensor whole and ordinary when training ends, without pulling a large model into RAM.
 
 What does not fit becomes a private mapping of the offload file, like a checkpoint loaded with `mmap=True`.
+Each tensor is readable at every moment of this, so an interrupted teardown can simply be run again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import Any
+import gc
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
+from torch import Tensor
 
+from teraio_lightning.backends.integrity import verify_guarded
 from teraio_lightning.errors import OffloadError
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import DROPPED, EVICTED, FETCHING, shared
 from teraio_lightning.memory.eviction import can_evict
 from teraio_lightning.memory.manager import MemoryManager
-from teraio_lightning.storage import integrity
+from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.torch_private import (
-    OperatorMode,
     Storage,
-    any_dispatches_itself,
-    forbid_access,
+    base_of,
+    has_storage,
+    is_wrapper,
+    parts_of,
     storage_of,
-    swap_memory,
-    unobserved,
+    tensor_on,
+    without_torch_function,
+    wrapper_like,
 )
-from teraio_lightning.tracking.record import EVICTED, FETCHING, StorageRecord
-from teraio_lightning.tracking.registry import StorageRegistry
+from teraio_lightning.units import GIB, format_size
 
 _ROOM = 0.8  # of the free memory; the rest is for fragmentation
+_CPU = torch.device("cpu")
 
 
-def tear_down(memory: MemoryManager, move_to_cpu: Callable[[bool], None], *, stay_if_room: bool) -> None:
-    """`move_to_cpu` is the framework's own teardown, and is told whether the tensors fit on the device.
+class Teardown:
+    """Ends offloading for one device's tensors. Its caller holds the gate's lock."""
 
-    They fit if they are within the budget or, with `stay_if_room`, within what the whole GPU has free.
-    A tensor that cannot be read back does not stop this. `memory.loss` tells of it afterwards.
-    """
-    registry, residency = memory.registry, memory.residency
-    with memory.lock.between_operators():
+    def __init__(self, memory: MemoryManager, log: Callable[[str], object]) -> None:
+        self._memory, self._registry, self._residency, self._log = (
+            memory,
+            memory.registry,
+            memory.residency,
+            log,
+        )
+
+    def run(self, state: Iterable[Tensor], *, all_or_none: bool, for_good: bool) -> bool:
+        """Returns whether all tensors are ordinary now. `memory.loss` tells of any that could not be read.
+
+        If a GPU's tensors do not fit on it, `state` moves to the CPU: the model's and the optimizer's
+        tensors. The others follow if they still do not fit, or at once with `all_or_none`.
+
+        Tensors that only C++ holds cannot be moved, such as the graph of a forward pass that failed. If those
+        do not fit either, the session has to stay. With `for_good` it ends, and using them is an error.
+        """
+        memory, device = self._memory, self._memory.device
         memory.pins.release_finished()
-        residency.collect()
-        room = memory.budget.limit
-        if stay_if_room and not memory.device.reads_host:
-            memory.device.stop()
-            room = max(room, int(memory.device.free_memory(1) * _ROOM) - memory.budget.overhead)
-        fits = registry.live <= room or not residency.offloading
-        mapped = {} if fits else _map_everything(memory)
+        self._residency.collect(small_too=True)
+        room = shared.limit
+        if not device.reads_host:
+            device.stop()
+            card = int(device.free_memory(1) * _ROOM) - memory.budget.overhead
+            room = max(min(room, card), card if all_or_none else 0)
+        if shared.live > room and self._residency.offloading:
+            if device.reads_host:
+                self._map_in_place()
+            else:
+                tensors = [*state]
+                self._move_to_cpu(
+                    self._registry.all() if all_or_none else self._registry.gather(tensors), tensors
+                )
+                if shared.live > card:
+                    self._move_to_cpu(self._registry.all(), tensors)
+                if shared.live > card and (away := [r for r in self._registry.all() if r.state]):
+                    if not for_good:
+                        return False
+                    self._abandon(away)
+        self._load_the_rest()
+        return True
+
+    def _abandon(self, records: list[StorageRecord]) -> None:
+        for record in records:
+            self._residency.cancel(record)
+            if record.state:
+                native.forbid(record.key)
+                native.forget(record.key)
+        self._residency.collect(small_too=True)
+
+    def _load_the_rest(self) -> None:
+        memory = self._memory
+        memory.lift_budget()
+        if (away := shared.live - shared.resident) > GIB:
+            self._log(f"bringing {format_size(away)} of tensors back to {self._registry.device}")
+        for record in self._registry.all():
+            if (storage := record()) is None or not record.state:
+                continue
+            with suppress(OffloadError):
+                memory.make_resident([record])
+            if record.state and record.ssd_copy:  # it cannot be read, and must not look like anything else
+                if memory.device.reads_host:
+                    self._give_mapping(record, storage)
+                else:
+                    native.forbid(record.key)
+        with suppress(OffloadError):
+            memory.verify(wait=True)
+
+    def _map_in_place(self) -> None:
+        for record in self._write_out(self._registry.offloadable()):
+            if (storage := record()) is not None:
+                self._give_mapping(record, storage)
+
+    def _give_mapping(self, record: StorageRecord, storage: Storage) -> None:
+        """Leaves an evicted CPU storage as a mapping of its copy, which takes no RAM of its own."""
+        store, copy = self._memory.store, record.ssd_copy
+        assert copy is not None
+        copy.permanent = True
+        self._residency.give_memory(record, store.map(copy))
+        record.offloadable = False
+        store.guard(storage, copy)
+        shared.resident += record.size  # which `forget` takes off again
+        native.forget(record.key)
+        self._verify(storage)
+
+    def _move_to_cpu(self, records: list[StorageRecord], known: list[Tensor]) -> None:
+        """Points every tensor on these storages at one CPU storage each, so that views and ties last."""
+        store, moving = self._memory.store, set(records)
+        tensors = [t for t in _all_tensors(known) if not moving.isdisjoint(self._registry.gather(t))]
+        used = list(dict.fromkeys(self._registry.gather(tensors)))
+        on_cpu: dict[StorageRecord | None, Storage] = {}
+        for record in self._write_out(used):
+            assert record.ssd_copy is not None
+            record.ssd_copy.permanent = True
+            on_cpu[record] = store.map(record.ssd_copy)
+            store.guard(on_cpu[record], record.ssd_copy)
+            self._verify(on_cpu[record])
+        for record in used:
+            if record not in on_cpu and (storage := record()) is not None:
+                self._memory.make_resident([record])
+                on_cpu[record] = Storage(record.size).copy_(storage)
+        with suppress(OffloadError):
+            self._memory.verify(wait=True)
+        with without_torch_function():
+            # All are built first, so that the model is on two devices only for a moment.
+            moved = [(tensor, self._on_cpu(tensor, on_cpu)) for tensor in tensors]
+            with torch.inference_mode(
+                False
+            ):  # which lets autograd's kernels run again, for tensor subclasses
+                for tensor, replacement in moved:
+                    tensor.data = replacement
+        del moved
+        storage = tensor = replacement = None  # type: ignore[assignment]
+        self._residency.collect(small_too=True)
+
+    def _on_cpu(self, tensor: Tensor, storages: dict[StorageRecord | None, Storage]) -> Tensor:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if is_wrapper(tensor):  # its inner tensors are Python objects too, and move by themselves
+                return wrapper_like(tensor, _CPU)
+            if has_storage(tensor) and not (tensor.is_quantized or tensor.is_nested):
+                return tensor_on(storages[self._registry.find(storage_of(tensor))], tensor)
+            self._memory.make_resident(self._registry.gather(tensor))
+            return tensor.cpu()
+
+    def _write_out(self, records: list[StorageRecord]) -> list[StorageRecord]:
+        """Returns those that are now on the SSD alone. What cannot be written simply stays in memory."""
+        memory, residency = self._memory, self._residency
+        records = [record for record in records if record.offloadable and not record.pins]
+        if (size := sum(record.size for record in records)) > (GIB if memory.device.reads_host else 0):
+            self._log(
+                f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "
+                "so they move to the CPU as mappings of the offload file. Writing and verifying them"
+            )
+        for record in records:
+            if record.state == DROPPED or (record.host_copy and not record.ssd_copy):
+                memory.make_resident([record])
+            elif record.state == FETCHING or record.host_copy:
+                residency.cancel(record)
+            if can_evict(record):
+                residency.evict(record, to_host=False)
+        while residency.in_flight:
+            memory.stall()
+        residency.write_failure = None
+        while residency.free_one():
+            pass
+        return [record for record in records if record.state == EVICTED and record.ssd_copy]
+
+    def _verify(self, mapped: Storage) -> None:
         try:
-            integrity.verify(mapped.values())
+            verify_guarded(mapped)
         except OffloadError as error:
-            memory.loss = memory.loss or error
-        while mapped and memory.device.reads_host:
-            residency.map_for_good(*mapped.popitem())
-    if mapped:
-        with _CopiesAreMappings(registry, mapped), suppress(OffloadError):
-            move_to_cpu(fits)
-    memory.device.stop()
-    memory.lift_budget()
-    with memory.lock.between_operators():
-        for record in list(registry.records.values()):
-            _load(memory, record)
-    if not mapped:
-        with suppress(RuntimeError) if memory.loss else nullcontext():  # from the tensors that were lost
-            move_to_cpu(fits)
+            self._memory.loss = self._memory.loss or error
 
 
-def isolate_from_parent(memory: MemoryManager) -> None:
-    """In a forked child: evicted tensors stay readable, and what the child writes stays its own."""
-    memory.lock.disabled = True
-    for record in list(memory.registry.records.values()) if memory.device.reads_host else ():
-        if record.state in (EVICTED, FETCHING) and record.ssd_copy and (storage := record()) is not None:
-            swap_memory(storage, memory.store.map(record.ssd_copy, shared=False))
-
-
-def _map_everything(memory: MemoryManager) -> dict[StorageRecord, Storage]:
-    residency = memory.residency
-    records = [
-        record for record in memory.registry.records.values() if record.offloadable and not record.pins
-    ]
-    for record in records:
-        if record.host_copy and not record.ssd_copy:
-            _load(memory, record)
-        elif record.state is FETCHING or record.host_copy:
-            residency.cancel(record)
-        if can_evict(record):
-            residency.evict(record, to_host=False)
-    while residency.in_flight:
-        memory.stall()
-    residency.write_failure = None  # what could not be written simply stays in memory
-    while residency.free_one():
-        pass
-    return {
-        record: memory.store.map_for_good(record.ssd_copy)
-        for record in records
-        if record.state is EVICTED and record.ssd_copy and record() is not None
-    }
-
-
-def _load(memory: MemoryManager, record: StorageRecord) -> None:
-    if (storage := record()) is None or not record.state:
-        return
-    with suppress(OffloadError):
-        memory.make_resident([record])
-    if record.state and not memory.device.reads_host:  # on the CPU it stays a mapping
-        forbid_access(storage)
-
-
-class _CopiesAreMappings(OperatorMode):
-    """Answers `.cpu()` of an evicted GPU tensor with its bytes in the file."""
-
-    def __init__(self, registry: StorageRegistry, mapped: dict[StorageRecord, Storage]) -> None:
-        super().__init__()
-        self._registry, self._mapped = registry, mapped
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if any_dispatches_itself(types):
-            return NotImplemented
-        if func is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
-            source = args[0]
-            plain = source.layout == torch.strided and kwargs.get("dtype") in (None, source.dtype)
-            record = self._registry.find(storage_of(source)) if plain else None
-            if record in self._mapped and record.state is EVICTED:
-                with unobserved():
-                    result = torch.empty(0, dtype=source.dtype, device="cpu")
-                    return result.set_(
-                        self._mapped[record], source.storage_offset(), source.shape, source.stride()
-                    )
-        return func(*args, **kwargs)
+def _all_tensors(known: list[Tensor]) -> list[Tensor]:
+    """Every tensor that Python can reach. Gradients and the bases of views may have no Python object yet."""
+    found: dict[int, Tensor] = {}
+    waiting = [*known, *(item for item in gc.get_objects() if issubclass(type(item), Tensor))]
+    with without_torch_function():
+        while waiting:
+            tensor = waiting.pop()
+            if tensor is None or id(tensor) in found or torch.nn.parameter.is_lazy(tensor):
+                continue
+            found[id(tensor)] = tensor
+            with suppress(AttributeError):  # a subclass's object that is not fully built
+                waiting += [base_of(tensor), tensor.grad if tensor.is_leaf else None, *parts_of(tensor)]
+    return list(found.values())

@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.lifetimes import Floats, Ints
-from teraio_lightning.planning.measurement import STALL, Span
-from teraio_lightning.planning.simulator import LINKS
-from teraio_lightning.planning.trace import KINDS, Kind
+from teraio_lightning.planner.files import StoredPlan
+from teraio_lightning.planner.lifetimes import Floats, Ints
+from teraio_lightning.planner.measurement import STALL, Span
+from teraio_lightning.planner.simulator import LINKS
+from teraio_lightning.planner.trace import KINDS, Kind
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.units import GIB, MIB
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.planning.files import StoredPlan
+from teraio_lightning.planner.files import StoredPlan
 from teraio_lightning.reporting.perfetto import trace_events
 from teraio_lightning.reporting.timeline import Timeline
 
@@ -26,12 +26,12 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.parent).close()
 
 
-def write_report(stored: StoredPlan, path: Path, *, recompute: bool = True) -> None:
+def write_report(stored: StoredPlan, path: Path) -> None:
     from teraio_lightning.reporting.page import render  # Matplotlib is slow to import
 
     check_writable(path)
     timeline = Timeline(stored)
-    page = render(stored, timeline, recompute=recompute)
+    page = render(stored, timeline)
     with _explained(path):
         path.write_text(page, encoding="utf-8", errors="replace")
         perfetto_path(path).write_text(json.dumps({"traceEvents": list(trace_events(stored, timeline))}))

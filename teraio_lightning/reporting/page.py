@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import jinja2
 
-from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.summary import describe_wear, terabytes_a_day
-from teraio_lightning.planning.what_if import what_if
+from teraio_lightning.planner.files import StoredPlan
+from teraio_lightning.planner.summary import describe_wear, terabytes_a_day
 from teraio_lightning.reporting.charts import as_svg, link_chart, memory_chart
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.units import format_size
@@ -30,7 +29,7 @@ class _Row(NamedTuple):
     fates: str
 
 
-def render(stored: StoredPlan, timeline: Timeline, *, recompute: bool) -> str:
+def render(stored: StoredPlan, timeline: Timeline) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {"size": format_size, "percent": "{:.0%}".format, "seconds": "{:.3g} s".format}
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
@@ -48,7 +47,6 @@ def render(stored: StoredPlan, timeline: Timeline, *, recompute: bool) -> str:
         memory_chart=as_svg(memory_chart(stored, timeline)),
         link_chart=as_svg(link_chart(stored, timeline)),
         largest=_largest(stored),
-        what_if=what_if(stored.trace, plan, recompute=recompute, measured=measured),
         wear=describe_wear(terabytes_a_day(written, seconds)),
     )
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.measurement import Span
+from teraio_lightning.planner.files import StoredPlan
+from teraio_lightning.planner.measurement import Span
 from teraio_lightning.reporting.timeline import Timeline
 
 Event = dict[str, Any]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from teraio_lightning.planning.files import StoredPlan
-from teraio_lightning.planning.lifetimes import Ints, Lifetimes
-from teraio_lightning.planning.measurement import STALL, Span
-from teraio_lightning.planning.schedule import from_moves
-from teraio_lightning.planning.simulator import LINKS, simulate
-from teraio_lightning.planning.trace import KINDS, Kind
+from teraio_lightning.planner.files import StoredPlan
+from teraio_lightning.planner.lifetimes import Ints, Lifetimes
+from teraio_lightning.planner.measurement import STALL, Span
+from teraio_lightning.planner.schedule import from_moves
+from teraio_lightning.planner.simulator import LINKS, simulate
+from teraio_lightning.planner.trace import KINDS, Kind
 
 
 class Timeline:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import time
 from collections import OrderedDict
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from lightning.pytorch.loggers import CSVLogger
 from support import MIB, TIGHT, Model, Side, batches, compare
 
 from teraio_lightning import ConfigError, OffloadMonitor, PlanReport
-from teraio_lightning.storage.calibration import Speed
-from teraio_lightning.storage.drive import Drive
 
 HOSTILE = '<img src=x onerror="document_title=1"><script>alert(1)</script>{{ 7*7 }}$x^$'
 
@@ -39,16 +36,6 @@ def test_the_monitor_logs_what_moved(capsys):
     assert "MiB, stall" in " ".join(capsys.readouterr().out.split())  # the bar may wrap
 
 
-def test_the_monitor_warns_once_of_a_slow_drive(monkeypatch):
-    monkeypatch.setattr("teraio_lightning.storage.store.calibrate", lambda *_: Speed(1e10, 1e10))
-    monkeypatch.setattr(
-        Drive, "read", lambda *arguments, read=Drive.read: (time.sleep(0.004), read(*arguments))
-    )
-    with pytest.warns(UserWarning, match="set ssd_bandwidth") as caught:
-        Side(TIGHT).fit(Model(depth=2), batches(9), callbacks=[OffloadMonitor()])
-    assert sum("ssd_bandwidth" in str(warning.message) for warning in caught) == 1
-
-
 def test_transfers_and_stalls_are_labelled_in_the_profiler():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         Side(TIGHT).fit(Model(depth=1), batches(1))
@@ -66,9 +53,7 @@ def write_report(**options):
 
 def test_the_report_and_its_trace():
     page = write_report(host_memory="256KiB", ssd_bandwidth="50MB/s").read_text()
-    assert all(
-        text in page for text in ("Measured", "TB written a day", "2x the SSDs", "goes to SSD", "host read")
-    )
+    assert all(text in page for text in ("Measured", "TB written a day", "goes to SSD", "host read"))
     assert "&lt;script&gt;" in page and "{{ 7*7 }}" in page and "<script" not in page and "<img" not in page
     events = json.loads(Path("out/report.perfetto.json").read_text())["traceEvents"]
     slices = [event for event in events if event["ph"] == "X"]

@@ -3,6 +3,7 @@
 import copy
 import csv
 import random
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import pytest
 import torch
 from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
 from lightning.pytorch.loggers import CSVLogger
-from support import MIB, Side, evict_everything, open_offloader
+from support import MIB, Side, evict_everything, open_session
 
 from teraio_lightning import BudgetError, OffloadMonitor
+from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.compaction import Compactor
-from teraio_lightning.operators.facts import describe
-from teraio_lightning.operators.forecast import forecast
+from teraio_lightning.runtime.forecast import forecast
+from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
 
 CUDA = torch.device("cuda")
@@ -24,7 +26,7 @@ CUDA = torch.device("cuda")
 
 @contextmanager
 def offloading(**options):
-    with open_offloader(**OPTIONS | options) as opened:
+    with open_session(**OPTIONS | options) as opened:
         Allocator.reset()
         yield opened
 
@@ -74,7 +76,7 @@ def test_compaction_prevents_flushes(seed):
 
 
 def test_without_compaction_the_same_work_flushes(monkeypatch):
-    monkeypatch.setattr(Compactor, "_choose", lambda *_: None)
+    monkeypatch.setattr(Compactor, "_clear", lambda *_: None)
     assert churn(0)[1] > 0
 
 
@@ -119,7 +121,7 @@ def test_memory_that_nobody_has_written_costs_nothing():
             tensor[:].fill_(value)
         assert all(holds(tensor, value) for value, tensor in enumerate(tensors[:-1]))
         assert refusals()[0] == 0
-    assert holds(tensors[-1].fill_(3), 3)  # which was first used after the offloader
+    assert holds(tensors[-1].fill_(3), 3)  # which was first used after the session
 
 
 def test_tensors_from_data_make_room_like_any_other():
@@ -139,42 +141,80 @@ def test_copied_and_loaded_tensors_may_exceed_the_budget():
 
 @pytest.mark.parametrize(("device", "size"), [("cuda", 400), ("cuda:0", 400), ("cpu", 0)])
 def test_the_forecast_knows_a_device_without_an_index(device, size):
-    ones = describe(torch.ops.aten.ones.default)
+    ones = Operator.named("aten::ones")
     assert forecast(ones, ([100],), {"device": torch.device(device)}, torch.device("cuda:0")) == size
 
 
-@torch.library.custom_op("teraio_tests::hungry", mutates_args=())
-def hungry(x: torch.Tensor, workspace: int) -> torch.Tensor:
-    noise = torch.rand_like(x)
-    torch.empty(workspace, dtype=torch.uint8, device=x.device)
-    return x + noise
+@contextmanager
+def as_kernel(name, kernel):
+    """Takes the place of one of PyTorch's own kernels, inside which the gate sees nothing."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(name, kernel, "CUDA")
+        yield
 
 
-@torch.library.custom_op("teraio_tests::counting", mutates_args=["count"])
-def counting(count: torch.Tensor, workspace: int) -> None:
+def take(size):
+    torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def hungry(x, workspace):
+    def kernel(x, generator=None):
+        noise = torch.rand_like(x)
+        take(workspace)
+        return x + noise
+
+    with as_kernel("poisson", kernel):
+        return torch.poisson(x)
+
+
+def counting(count, workspace):
     """Like BatchNorm, it updates its statistics and then wants more memory."""
-    count += 1
-    torch.empty(workspace, dtype=torch.uint8, device=count.device)
+
+    def kernel(count, *_):
+        count += 1
+        take(workspace)
+        return count
+
+    with as_kernel("renorm_", kernel):
+        count.renorm_(1, 0, 1)
 
 
-@torch.library.custom_op("teraio_tests::settling", mutates_args=())
-def settling(x: torch.Tensor, workspace: int) -> torch.Tensor:
+def settling(x, workspace):
     """Like cuDNN, it does without a workspace that it cannot have, and rounds otherwise."""
-    try:
-        torch.empty(workspace, dtype=torch.uint8, device=x.device)
-    except torch.OutOfMemoryError:
-        return x + 2
-    return x + 1
+
+    def kernel(x, *_):
+        try:
+            take(workspace)
+        except torch.OutOfMemoryError:
+            return x + 2
+        return x + 1
+
+    with as_kernel("cudnn_convolution", kernel):
+        return torch.cudnn_convolution(x, x, [0], [1], [1], 1, False, False, False)
 
 
-@pytest.fixture
-def like_a_convolution(monkeypatch):
-    convolution, op = (
-        describe(torch.ops.aten.convolution.default),
-        describe(torch.ops.teraio_tests.settling.default),
-    )
-    for name in ("hides_oom", "needs_headroom"):
-        monkeypatch.setattr(op, name, getattr(convolution, name))
+def test_an_extensions_operator_gets_room_for_what_it_allocates():
+    @torch.library.custom_op("teraio_tests::greedy", mutates_args=["count"])
+    def greedy(count: torch.Tensor) -> None:
+        count += 1
+        take(150 * MIB)
+
+    with offloading():
+        kept, count = fill_the_budget(), filled(4)
+        greedy(count)
+        assert refusals()[0] == 0 and holds(count, 1) and holds(kept[0], 0)
+
+
+def test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice():
+    def kernel(tensors, amount):
+        tensors[0] += amount
+        take(BUDGET)
+
+    with offloading(), as_kernel("_foreach_add_.Scalar", kernel):
+        with pytest.raises(BudgetError, match="_foreach_add_"):
+            torch._foreach_add_(tensors := [filled(1)], 1)
+        assert holds(tensors[0], 1)
 
 
 def test_a_workspace_is_learnt_and_planned_for():
@@ -185,7 +225,7 @@ def test_a_workspace_is_learnt_and_planned_for():
         return model
 
     watch = compare_on_gpu(make_model, ooms=4)  # in the first step
-    stats = watch.offloader.stats
+    stats = watch.session.stats
     assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in stats.trace.tensors)
     assert watch.allocator[-1].allocated > 0.75 * BUDGET  # the OOM has cost nothing for good
 
@@ -199,13 +239,11 @@ def test_an_operator_that_has_written_is_undone_and_repeated(size):
 
 
 def test_batch_norm_can_be_repeated():
-    op = describe(torch.ops.aten.native_batch_norm.default)
-    assert [name for _, name in op.written] == ["running_mean", "running_var"]
-    assert op.needs_headroom and not (op.repeatable or op.opaque)
+    op = Operator.named("aten::native_batch_norm")
+    assert op.written == [3, 4] and op.needs_headroom and not op.repeatable  # the running statistics
 
 
-def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
-    monkeypatch.setattr(describe(torch.ops.teraio_tests.hungry.default), "random", True)
+def test_a_repeated_operator_draws_the_same_numbers():
     torch.manual_seed(0)
     expected = hungry(filled(0.01), 0).cpu()
     with offloading():
@@ -215,24 +253,25 @@ def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
 
 
 def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
-    @torch.library.custom_op("teraio_tests::increment_all", mutates_args=["tensors"])
-    def increment_all(tensors: list[torch.Tensor], workspace: int) -> None:
-        torch.empty(workspace, dtype=torch.uint8, device="cuda")
-        torch._foreach_add_(tensors, 1)
+    def increment_all(tensors, *_):
+        take(150 * MIB)
+        return [tensor + 1 for tensor in tensors]
 
     with offloading(host_memory=0) as opened:
         tensors = [filled(2) for _ in range(100)][::10]  # each keeps a page of 20 MiB from being given back
-        increment_all(tensors, 150 * MIB)
+        with as_kernel("_foreach_add.Scalar", increment_all):
+            shared.slice_size = BUDGET
+            tensors = torch._foreach_add(tensors, 1)
         evict_everything(opened)
         assert refusals()[0] and all(holds(tensor, 1) for tensor in tensors)
 
 
 def test_what_eviction_cannot_cure_names_the_budget():
-    with offloading(), pytest.raises(BudgetError, match=r"more than that.*hungry.*Set memory_budget"):
+    with offloading(), pytest.raises(BudgetError, match=r"more than that.*poisson.*Set memory_budget"):
         hungry(filled(1), BUDGET)
 
 
-def test_an_operator_that_would_hide_an_oom_gets_room(like_a_convolution):
+def test_an_operator_that_would_hide_an_oom_gets_room():
     with offloading():
         for _ in range(2):
             kept = fill_the_budget()
@@ -240,7 +279,7 @@ def test_an_operator_that_would_hide_an_oom_gets_room(like_a_convolution):
         assert refusals()[0] == 0
 
 
-def test_a_hidden_oom_is_not_silent(like_a_convolution):
+def test_a_hidden_oom_is_not_silent():
     with offloading(), pytest.warns(UserWarning, match="last bits"):
         settling(filled(1), BUDGET)
 
@@ -253,8 +292,7 @@ def test_blocks_that_await_another_stream_count():
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10**9)
         del tensor
-        opened.memory.residency.collect()
-        opened.memory.check_device()
+        opened.memory.exclusively(opened.memory.check_device)
         assert opened.memory.budget.limit <= limit - 64 * MIB
 
 
@@ -262,18 +300,18 @@ def test_the_link_is_measured_within_the_budget():
     with offloading() as opened:
         kept = [filled(1.25) for _ in range(BUDGET // MIB)]
         del kept[::7]
-        with opened.memory.lock.between_operators():
-            assert opened._planner._machine(BUDGET).host_link > 1e8
+        assert opened.memory.exclusively(opened.steps._planner._machine, BUDGET).host_link > 1e8
         assert refusals()[0] == 0
 
 
 def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
     class Borrower(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            plans.append(trainer.strategy.offloader.stats.plan)
+            plans.append(trainer.strategy.session.stats.plan)
             if trainer.global_step == 3:
-                trainer.strategy.offloader.memory.make_room(BUDGET // 2)
-                trainer.strategy.offloader.memory.before_allocation(60 * MIB)
+                memory = trainer.strategy.session.memory
+                memory.exclusively(memory.make_room, BUDGET // 2)
+                trainer.strategy.session.memory.before_allocation(60 * MIB)
                 self.memory = new_storage(60 * MIB, CUDA)
             elif trainer.global_step == 12:
                 del self.memory
@@ -296,7 +334,6 @@ def test_the_monitor_shows_an_allocator_that_keeps_running_out():
                 new_storage(BUDGET, CUDA)
 
     settings = {"logger": CSVLogger(".", "", "run"), "log_every_n_steps": 1}
-    with pytest.warns(UserWarning, match="keeps running out"):
-        Side(OPTIONS).fit(delayed_model(96, 1), DATA(6), callbacks=[Greedy(), OffloadMonitor()], **settings)
+    Side(OPTIONS).fit(delayed_model(96, 1), DATA(6), callbacks=[Greedy(), OffloadMonitor()], **settings)
     last = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))[-1]
     assert last["teraio/ooms"] == last["teraio/cache_flushes"] == "1"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from cuda_support import DATA, compare_on_gpu, delayed_model
-from support import STANDIN, TIGHT, Model, Side, batches, compare
+from support import MIB, STANDIN, TIGHT, Model, Side, batches, compare
 
 from teraio_lightning import ConfigError, OffloadError
 
@@ -36,13 +36,13 @@ def test_every_transfer_is_registered_aligned_and_off_the_default_stream():
     transfers = (ctypes.c_long * 2).in_dll(LIBRARY, "standin_gds_transfers")
     direct, others = transfers
     watch = compare_on_gpu(delayed_model, DATA(4), options={"backend": "gds", "host_memory": 0}, steady=1)
-    assert watch.offloader.store.paths == ["GPUDirect Storage"]
+    assert watch.session.store.paths == ["GPUDirect Storage"]
     assert transfers[0] > direct + 200 and transfers[1] == others
 
 
 @pytest.mark.small_budget
 def test_odd_sizes():
-    assert compare(lambda side: side.fit(Model(depth=2), batches(3, length=37))).offloader.store.paths == [
+    assert compare(lambda side: side.fit(Model(depth=2), batches(3, length=37))).session.store.paths == [
         "GPUDirect Storage"
     ]
 
@@ -52,7 +52,7 @@ def test_cufiles_own_posix_fallback_is_not_called_gds():
     switch("present").value = 0
     with pytest.raises(ConfigError, match="load nvidia-fs"):
         scenario(Side(TIGHT | {"backend": "gds"}))
-    assert compare(scenario).offloader.store.paths[0].startswith("POSIX")
+    assert compare(scenario).session.store.paths[0].startswith("POSIX")
     assert "CUFILE_ALLOW_COMPAT_MODE" not in os.environ
     LIBRARY.cuFileDriverOpen()  # as another library would, with the fallback allowed
     with pytest.raises(ConfigError, match="CUFILE_ALLOW_COMPAT_MODE=false"):
@@ -67,7 +67,7 @@ def test_a_missing_configuration_is_named(monkeypatch):
         scenario(Side(TIGHT | {"backend": "gds"}))
 
 
-@pytest.mark.small_budget
+@pytest.mark.small_budget(room=256 * MIB)  # for the registered buffers
 def test_a_failed_transfer_is_an_offload_error():
     model = Model(depth=2)
     model.on_train_start = lambda: setattr(switch("failing"), "value", 1)

@@ -10,9 +10,10 @@ import pytest
 import torch
 from support import MIB, STANDIN
 
-from teraio_lightning.devices import open_device
-from teraio_lightning.devices.cuda import CudaDevice
-from teraio_lightning.storage.store import Store
+from teraio_lightning.backends import open_device
+from teraio_lightning.backends.cuda import CudaDevice
+from teraio_lightning.backends.store import Store
+from teraio_lightning.libc import Mapping
 
 
 def open_store():
@@ -23,7 +24,7 @@ def round_trip(store, size):
     sent = torch.arange(size // 4, dtype=torch.int32, device="cuda")
     back, copy = torch.zeros_like(sent), store.reserve_host(size)
     for move, storage in ((store.write, sent.untyped_storage()), (store.read, back.untyped_storage())):
-        move(weakref.ref(storage), copy, 0, None).wait(torch.cuda.current_stream())
+        move(weakref.ref(storage), copy, 0, None).wait()
     return torch.equal(sent, back)
 
 
@@ -67,3 +68,26 @@ def test_memory_that_cannot_be_pinned_still_serves(monkeypatch):
     monkeypatch.setattr(CudaDevice, "register", refuse)
     with pytest.warns(UserWarning, match="Lower host_memory"), open_store() as store:
         assert round_trip(store, MIB)
+
+
+def test_memory_that_was_never_unpinned_keeps_its_address():
+    device = CudaDevice(torch.device("cuda"))
+    forgotten = weakref.ref(memory := Mapping(MIB))
+    unregister = weakref.ref(device.register(memory, 0, MIB))
+    del memory
+    assert unregister() is None and forgotten() is not None
+    for _ in range(8):  # the kernel would give one of these the same address
+        device.register(Mapping(MIB), 0, MIB)()
+
+
+def test_checksums_get_memory_although_the_allocator_is_at_its_cap():
+    device = CudaDevice(torch.device("cuda"))
+    device.start(torch.cuda.memory_reserved() + 4 * MIB)
+    try:
+        held = []
+        with pytest.raises(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.ones(512, dtype=torch.uint8, device="cuda"))
+        assert device.run_small(lambda: held[0].sum()).item() == 512
+    finally:
+        device.stop()

@@ -139,11 +139,11 @@ def test_the_timed_drive_has_latency_bandwidth_and_a_write_cache():
 
     drive = Drive(read=10, write=8, latency=1, cache=30, sustained=2)
     assert [drive.end_of_read(20, 0) for _ in range(2)] == [3, 5]
-    assert [drive.end_of_write(16, 0) for _ in range(5)] == [3, 5, 10, 18, 26]
+    assert [drive.end_of_write(16, 0) for _ in range(5)] == [7, 9, 14, 22, 30]  # after the reads
     assert drive.end_of_write(16, 100) == 103
 
 
-OVERTAKING = """
+TWO_STREAMS = """
 import torch
 
 host = torch.empty(1 << 20, dtype=torch.uint8, pin_memory=True)
@@ -156,16 +156,14 @@ def upload(stream, count):
     return stream.record_event(torch.cuda.Event(enable_timing=True))
 
 upload(side, 1).synchronize()
-queued, overtaking, following = upload(queue, 10), upload(side, 1), upload(queue, 1)
+queued, late = upload(queue, 10), upload(side, 1)
 torch.cuda.synchronize()
-print(overtaking.elapsed_time(queued), queued.elapsed_time(following))
+print(queued.elapsed_time(late))
 """
 
 
-def test_a_timed_copy_overtakes_another_streams_queue_and_delays_what_follows():
+def test_a_timed_copy_waits_for_all_that_another_stream_has_queued():
     timed = {"STANDIN_GPU_TIMED": "1", "STANDIN_GPU_CARD": "rtx4090", "STANDIN_GPU_SLOWDOWN": "5000"}
-    output = subprocess.check_output([sys.executable, "-c", OVERTAKING], env=os.environ | timed, text=True)
+    output = subprocess.check_output([sys.executable, "-c", TWO_STREAMS], env=os.environ | timed, text=True)
     copy = MIB / 24e9 * 5000 * 1000  # milliseconds on the timetable
-    lead, delay = map(float, output.split())
-    assert lead > 2 * copy
-    assert delay == pytest.approx(2 * copy, rel=0.1)
+    assert float(output) == pytest.approx(copy, rel=0.1)

@@ -1,16 +1,17 @@
 """Every wait between streams and threads is needed, and none is missing."""
 
+from functools import partial
+
 import lightning as L
 import pytest
 import torch
-from support import MIB, STANDIN, Model, batches, compare, evict_everything, open_offloader
+from support import MIB, STANDIN, Model, batches, compare, evict_everything, open_session, record_of
 
-from teraio_lightning.devices.cuda import CudaDevice
+from teraio_lightning.backends.cuda import CudaDevice
+from teraio_lightning.backends.store import Store
 from teraio_lightning.memory.residency import Residency
-from teraio_lightning.storage.store import Store
-from teraio_lightning.torch_private import storage_of
 
-pytestmark = pytest.mark.small_budget
+pytestmark = pytest.mark.small_budget(room=16 * MIB)  # each stream has pages of its own
 
 
 def reseed(seed):
@@ -122,7 +123,7 @@ def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
         return state
 
     watch = compare(scenario, host_memory=64 * MIB, ssd_bandwidth=MIB)
-    assert watch.offloader.stats.traffic.host_read > 10 * MIB
+    assert watch.session.stats.traffic.host_read > 10 * MIB
 
 
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
@@ -135,21 +136,23 @@ def test_removing_any_wait_is_noticed(monkeypatch, remove_wait):
     remove_wait(monkeypatch)
     with pytest.raises(AssertionError, match="results differ"):
         compare(
-            lambda side: side.fit(Model(depth=2), batches(4)), min_tensor_size=32 << 10, memory_budget=2 * MIB
+            lambda side: side.fit(Model(depth=2), batches(4)),
+            min_tensor_size=32 << 10,
+            memory_budget=2 * MIB,
+            checksums=False,
         )
 
 
 def test_a_cancelled_copy_is_waited_for():
     """Its host copy is kept, and its memory may be reused, so it must be complete before either."""
-    with open_offloader(memory_budget=8 * MIB, min_tensor_size=64, host_memory=8 * MIB) as offloader:
-        memory, found = offloader.memory, []
+    with open_session(memory_budget=8 * MIB, min_tensor_size=64, host_memory=8 * MIB) as session:
+        memory, found = session.memory, []
         for value in range(20):
             tensor = torch.full((1000,), float(value), device="cuda")
-            record = memory.registry.find(storage_of(tensor))
-            with memory.lock.between_operators():
-                memory.residency.evict(record, to_host=True)
-                memory.residency.cancel(record)
-            evict_everything(offloader)
+            record = record_of(session, tensor)
+            memory.exclusively(partial(memory.residency.evict, record, to_host=True))
+            memory.exclusively(memory.residency.cancel, record)
+            evict_everything(session)
             found.append(tensor.cpu().unique().tolist())
         assert found == [[value] for value in range(20)]
-        assert offloader.stats.traffic.host_written == 20 * tensor.nbytes
+        assert session.stats.traffic.host_written == 20 * tensor.nbytes

@@ -9,7 +9,7 @@ from itertools import accumulate
 import lightning as L
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_offloader
+from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_session
 
 from teraio_lightning import BudgetError
 
@@ -70,15 +70,14 @@ def test_training_stays_within_it(kind, lengths, budget, settings):
 
 @pytest.mark.cpu_only
 def test_an_update_that_cannot_fit_is_finished_and_then_reported():
-    with open_offloader(memory_budget=1.5 * MIB, min_tensor_size=KIB) as offloader:
+    with open_session(memory_budget=1.5 * MIB, min_tensor_size=KIB) as session:
         weights = [torch.ones(MIB // 4) for _ in range(2)]
         for weight in weights:
             weight.grad = torch.full([MIB // 4], 2.0)
-        offloader.register(None, [optimizer := torch.optim.SGD(weights, lr=1)])
+        session.register(None, [optimizer := torch.optim.SGD(weights, lr=1)])
         with (
             pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"),
-            offloader.microbatch(None),
-            offloader.step(optimizer),
+            session.microbatch(None),
         ):
             optimizer.step()
         assert [ctypes.c_float.from_address(weight.data_ptr()).value for weight in weights] == [-1, -1]

@@ -1,0 +1,153 @@
+"""Measures a drive with reads and writes running together, since they share its bandwidth."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from bisect import bisect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+from filelock import FileLock
+from pydantic import PositiveFloat, TypeAdapter, ValidationError
+
+from teraio_lightning.backends.drive import Drive
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.libc import io_buffer
+from teraio_lightning.units import MIB
+
+_SPAN, _THREADS = 32 * MIB, 4  # of the file, for each thread
+_SECONDS = 0.5
+SUSTAINED_SECONDS = 30.0  # a consumer drive fills its write cache within that
+_SUSTAINED_TAIL = 0.1  # of that time, over which the rate is taken
+_CACHE_SECONDS = 7 * 24 * 3600
+
+
+class Speed(NamedTuple):
+    """Bytes a second."""
+
+    read: PositiveFloat
+    write: PositiveFloat
+
+
+_SPEED = TypeAdapter(Speed)
+
+
+def measure(drive: Drive, block: int) -> Speed:
+    count = max(_SPAN // block, 1)
+    span = block * count
+    start = drive.take(span * _THREADS)
+    regions = range(start, start + span * _THREADS, span)
+    buffers = [io_buffer(block).view() for _ in regions]
+    for buffer in buffers:
+        buffer[:] = os.urandom(block)  # some drives and file systems compress
+
+    def sweep(
+        call: Callable[[memoryview, int], None], buffer: memoryview, region: int, seconds: float
+    ) -> float:
+        began, blocks = time.perf_counter(), 0
+        while blocks < count or time.perf_counter() - began < seconds:
+            call(buffer, region + blocks % count * block)
+            blocks += 1
+        return blocks * block / (time.perf_counter() - began)
+
+    try:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            # Space that was never written reads as zeros without touching the drive.
+            list(pool.map(sweep, [drive.write] * _THREADS, buffers, regions, [0] * _THREADS))
+            calls = [drive.read, drive.write] * (_THREADS // 2)
+            rates = list(pool.map(sweep, calls, buffers, regions, [_SECONDS] * _THREADS))
+    finally:
+        drive.extents.give_back(start, span * _THREADS)
+    return Speed(read=sum(rates[::2]), write=sum(rates[1::2]))
+
+
+def measure_sustained_writes(
+    drive: Drive, block: int, seconds: float, on_progress: Callable[[float], object]
+) -> float:
+    """Writes to ever new space, up to half of what is free: a drive's cache absorbs what is overwritten."""
+    buffer, count = io_buffer(block).view(), max(_SPAN * _THREADS // block, 1)
+    buffer[:] = os.urandom(block)
+    regions: list[int] = []
+    ends, most = [time.perf_counter()], drive.free_space() // 2 // (block * count)
+    try:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            while not regions or (len(regions) < most and ends[-1] - ends[0] < seconds):
+                regions.append(region := drive.take(block * count))
+                list(pool.map(partial(drive.write, buffer), range(region, region + block * count, block)))
+                ends.append(time.perf_counter())
+                on_progress(ends[-1] - ends[-2])
+    finally:
+        for region in regions:
+            drive.extents.give_back(region, block * count)
+        drive.shrink()
+    first = min(bisect(ends, ends[-1] - (ends[-1] - ends[0]) * _SUSTAINED_TAIL), len(regions) - 1)
+    return (len(regions) - first) * block * count / (ends[-1] - ends[first])
+
+
+def calibrate(
+    drive: Drive, block: int, on_measuring: Callable[[Path], object] = str, *, refresh: bool = False
+) -> Speed:
+    """The drive's speed with transfers of `block` bytes, while its write cache lasts."""
+    return _cached(drive, f"{block}", partial(measure, drive, block), on_measuring, refresh)
+
+
+def calibrate_sustained(
+    drive: Drive,
+    block: int,
+    on_measuring: Callable[[Path], object] = str,
+    *,
+    refresh: bool = False,
+    seconds: float = SUSTAINED_SECONDS,
+    on_progress: Callable[[float], object] = str,
+) -> Speed:
+    """Likewise, once that cache is full."""
+    read, write = calibrate(drive, block, on_measuring)
+
+    def sustained() -> Speed:
+        return Speed(read, min(write, measure_sustained_writes(drive, block, seconds, on_progress)))
+
+    if seconds < SUSTAINED_SECONDS:  # too short for training to rely on
+        return sustained()
+    return _cached(drive, f"{block}-sustained", sustained, on_measuring, refresh)
+
+
+def _cached(
+    drive: Drive,
+    name: str,
+    measure: Callable[[], Speed],
+    on_measuring: Callable[[Path], object],
+    refresh: bool,
+) -> Speed:
+    def measured() -> Speed:
+        on_measuring(drive.directory)
+        try:
+            return measure()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot measure the drive under {drive.directory}: {error.strerror or error}. "
+                "Free some space there, or choose another drive with offload_dirs."
+            ) from None
+
+    # Clusters share a home directory between hosts.
+    name = f"{socket.gethostname()}-{os.fstat(drive.fd).st_dev}-{name}.json"
+    path = platformdirs.user_cache_path("teraio") / name
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_suffix(".lock")).acquire()  # ranks would halve each other's result
+    except OSError:  # no writable home, as in many containers
+        return measured()
+    with lock:
+        with suppress(OSError, ValidationError):
+            if not refresh and time.time() - path.stat().st_mtime < _CACHE_SECONDS:
+                return _SPEED.validate_json(path.read_bytes())
+        speed = measured()
+        with suppress(OSError):
+            path.write_bytes(_SPEED.dump_json(speed))
+        return speed

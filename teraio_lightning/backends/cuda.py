@@ -1,0 +1,262 @@
+"""A CUDA GPU as a device.
+
+Ordering. The host runs ahead of the GPU, so every transfer first waits for the work that was queued when it
+was issued. That puts a write after the storage's last use, and a read after the kernels that had the
+allocator's block before. Copies to and from the host tier do so on two streams of their own, and the compute
+streams wait for one before its memory is freed or used: the host never does. Transfers to a drive wait on
+their I/O thread, and are complete on the host before their memory is freed or used.
+
+Side streams. With one stream, the allocator's reuse is safe by itself. Once operators have run on a
+second one (FSDP, a user's own), fences cover all of them. Memory that teraio allocates or frees for a
+storage that a side stream has used is recorded on all of them, since their owners know nothing of it.
+"""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from teraio_lightning import libc
+from teraio_lightning.backends.cuda_allocator import FRAGMENTATION, CachingAllocator
+from teraio_lightning.backends.device import Device, Fence, Piece
+from teraio_lightning.torch_private import (
+    Storage,
+    address_of,
+    bytes_of,
+    current_cuda_stream_id,
+    spin,
+    storage_at,
+)
+from teraio_lightning.units import MIB
+
+_HOST_REGISTER_PORTABLE = 1
+_SPIN_CYCLES = 800_000  # half a millisecond, which is longer than the host takes to record an operator
+
+_Result = TypeVar("_Result")
+# Pinned memory stays mapped until it is unpinned, even if its owner's `close` never finishes. Otherwise a
+# later mapping could get its address, which the driver would take for the old pages.
+_registered: dict[int, libc.Mapping] = {}
+
+
+class CudaDevice(Device):
+    """Owns the list of compute streams, the I/O threads' streams, and every wait between them."""
+
+    chunk_size = 16 * MIB
+    runs_ahead = True
+    reads_host = False
+
+    def __init__(self, device: torch.device) -> None:
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self.torch_device = torch.device("cuda", self._index)
+        self._main_stream = torch.cuda.current_stream(self._index)
+        self._main_id = current_cuda_stream_id(self._index)
+        self.main_stream_id = self._main_stream.stream_id
+        self._streams = {self._main_id: self._main_stream}
+        self._io = threading.local()
+        self._uploads, self._downloads = self._new_stream(), self._new_stream()
+        self._before_spin = torch.cuda.Event()
+
+    def describe(self) -> str:
+        return f"{torch.cuda.get_device_name(self._index)} (CUDA {torch.version.cuda})"
+
+    def free_memory(self, local_ranks: int) -> int:
+        free, total = torch.cuda.mem_get_info(self._index)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
+        return min(free + torch.cuda.memory_reserved(self._index), allowed)
+
+    def start(self, budget: int) -> None:
+        self.allocator = CachingAllocator(self._index, self._main_stream, budget)
+
+    def stop(self) -> None:
+        if self.allocator:
+            self.allocator.restore()
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+
+    def overhead(self, tracked: int, budget: int) -> int:
+        return self.allocator.overhead(tracked) if self.allocator else 0
+
+    def headroom(self, budget: int, *, offloading: bool) -> int:
+        return int(budget * FRAGMENTATION)
+
+    def is_on_side_stream(self) -> bool:
+        identity = current_cuda_stream_id(self._index)
+        if identity not in self._streams and not torch.cuda.is_current_stream_capturing():
+            stream = torch.cuda.current_stream(self._index)
+            for known in self._streams.values():  # its owner cannot know of our copies
+                stream.wait_stream(known)
+            self._streams[identity] = stream
+        return identity != self._main_id
+
+    def streams(self) -> Iterable[torch.cuda.Stream]:
+        self.is_on_side_stream()
+        return self._streams.values()
+
+    def copy(self, target: Storage, source: Storage) -> None:
+        target.copy_(source)
+        current = self._current_stream()
+        for other in self.streams():
+            if other != current:
+                other.wait_stream(current)
+
+    def fence(self) -> Fence:
+        events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self.streams()]
+
+        def wait() -> None:
+            self._io_stream()
+            for event in events:
+                event.synchronize()
+
+        return wait
+
+    def allocate(self, size: int) -> Storage:
+        if not self.is_on_side_stream():
+            return super().allocate(size)
+        with torch.cuda.stream(self._main_stream):
+            return super().allocate(size)
+
+    def allocate_for_io(self, size: int) -> Storage:
+        """Memory for I/O threads alone. It lies outside the main stream's pool, and needs no fence."""
+        with torch.cuda.stream(self._io_stream()):
+            memory = super().allocate(size)
+        self._io_stream().synchronize()
+        return memory
+
+    def record_streams(self, storage: Storage) -> None:
+        tensor = bytes_of(storage)
+        for stream in self._streams.values():
+            tensor.record_stream(stream)
+
+    def join_streams(self) -> None:
+        for stream, other in itertools.permutations(self.streams(), 2):
+            stream.wait_stream(other)
+
+    def io_stream_handle(self) -> int:
+        """The calling I/O thread's own stream, for libraries that take one."""
+        return int(self._io_stream().cuda_stream)
+
+    def _io_stream(self) -> torch.cuda.Stream:
+        # PyTorch's streams are non-blocking: they never synchronise with the default one.
+        if not hasattr(self._io, "stream"):
+            torch.cuda.set_device(self._index)
+            self._io.stream = self._new_stream()
+        stream: torch.cuda.Stream = self._io.stream
+        return stream
+
+    def _new_stream(self) -> torch.cuda.Stream:
+        # Streams come from a pool of 32 for each priority; models take theirs from the default one.
+        return torch.cuda.Stream(self._index, priority=-2)
+
+    def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
+        stream, current = self._downloads if to_host else self._uploads, self._current_stream()
+        for compute in self.streams():
+            stream.wait_stream(compute)
+        first, ours = stream.record_event(torch.cuda.Event(enable_timing=True)), bytes_of(storage)
+        torch.cuda.set_stream(stream)
+        try:
+            for start, address, length in pieces:
+                device, host = ours[start : start + length], _host_bytes(address, length)
+                host.copy_(device, non_blocking=True) if to_host else device.copy_(host, non_blocking=True)
+        finally:
+            torch.cuda.set_stream(current)
+        return first, stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def finish_copies(self) -> None:
+        self._uploads.synchronize()
+        self._downloads.synchronize()
+
+    def is_copying(self) -> bool:
+        return not (self._uploads.query() and self._downloads.query())
+
+    def has_passed(self, stamp: Any) -> bool:
+        return bool(stamp.query())
+
+    def _current_stream(self) -> torch.cuda.Stream:
+        """Many times faster than `torch.cuda.current_stream`."""
+        return self._streams.get(current_cuda_stream_id(self._index)) or torch.cuda.current_stream(
+            self._index
+        )
+
+    def download(self, storage: Storage, start: int, host_address: int, length: int) -> None:
+        self._copy(_host_bytes(host_address, length), _device_bytes(storage, start, length))
+
+    def upload(self, storage: Storage, start: int, host_address: int, length: int) -> None:
+        self._copy(_device_bytes(storage, start, length), _host_bytes(host_address, length))
+
+    def copy_within(self, target: Storage, at: int, source: Storage, start: int, length: int) -> None:
+        """Like `upload`, from device memory."""
+        self._copy(_device_bytes(target, at, length), _device_bytes(source, start, length))
+        self._io_stream().synchronize()
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.cuda.stream(self._io_stream()):
+            target.copy_(source)  # waits for this stream alone
+
+    def run_small(self, work: Callable[[], _Result]) -> _Result:
+        # A side stream would need a page of the allocator's for itself.
+        with torch.cuda.stream(self._main_stream) if self.is_on_side_stream() else nullcontext():
+            with suppress(torch.OutOfMemoryError):
+                return work()
+            with self.allocator.uncapped() if self.allocator else nullcontext():
+                return work()
+
+    def register(self, memory: libc.Mapping, start: int, size: int) -> Callable[[], None]:
+        # PyTorch's pinned allocator rounds up to a power of two, which could double the host tier.
+        address, runtime = memory.address + start, torch.cuda.cudart()
+        libc.hide_from_children(address, size)  # `fork` copies pinned pages at once
+        _registered[address] = memory
+        with torch.cuda.device(self._index):
+            status = runtime.cudaHostRegister(address, size, _HOST_REGISTER_PORTABLE)
+        if int(status):
+            del _registered[address]
+            raise OSError(errno.ENOMEM, f"could not pin host memory ({runtime.cudaGetErrorString(status)})")
+
+        def unregister() -> None:
+            if _registered.get(address) is memory:
+                runtime.cudaHostUnregister(address)
+                del _registered[address]
+
+        return unregister
+
+    def stamp(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(self._current_stream())
+        return event
+
+    def fall_behind(self) -> None:
+        if self._before_spin.query():  # otherwise the last spin is still to come
+            self._before_spin.record(self._current_stream())
+            spin(_SPIN_CYCLES)
+
+    def host_times(self, stamps: Iterable[Any]) -> list[float | None]:
+        (last := self.stamp()).synchronize()
+        now = time.perf_counter()
+        return [now - s.elapsed_time(last) / 1000 if s.query() else None for s in stamps]
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        first.synchronize()
+        second.synchronize()
+        return max(float(first.elapsed_time(second)), 0.0) / 1000
+
+    def rng_state(self) -> torch.Tensor:
+        return torch.cuda.get_rng_state(self._index)
+
+    def set_rng_state(self, state: torch.Tensor) -> None:
+        torch.cuda.set_rng_state(state, self._index)
+
+
+def _host_bytes(address: int, length: int) -> torch.Tensor:
+    return bytes_of(storage_at(address, torch.device("cpu"), length))
+
+
+def _device_bytes(storage: Storage, start: int, length: int) -> torch.Tensor:
+    """By address: an I/O thread that used the storage itself would disarm the gate's pointer hook."""
+    return bytes_of(storage_at(address_of(storage) + start, storage.device, length))

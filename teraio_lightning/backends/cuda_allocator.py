@@ -1,0 +1,168 @@
+"""PyTorch's CUDA caching allocator, as teraio sets it up and reads it.
+
+It keeps one pool for blocks of up to 1 MiB and one for larger blocks, for each stream, and serves a request
+from the smallest free block that fits. If there is none and the cap forbids growing, it flushes: it waits
+for the device and gives all free memory back. Only if that does not help either does it raise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
+from teraio_lightning.units import MIB
+
+FRAGMENTATION = 0.04  # of the budget, left free so that compaction has somewhere to move blocks
+LARGEST_SMALL_BLOCK = MIB
+ALIGNMENT = 512
+
+_PAGE = 20 * MIB  # by which an expandable segment of large blocks grows
+# The other pools get this many times the most that they have held, and this share of the budget.
+_OTHER_POOLS_GROWTH, _OTHER_POOLS_SHARE = 1.125, 0.0025
+# With one of these, a request does not simply take the smallest free block that fits.
+_PLACEMENT_SETTINGS = ("max_split_size_mb", "roundup_power2_divisions")
+
+
+class AllocatorStats(NamedTuple):
+    """The allocator's own counters."""
+
+    active: int = 0  # in use, or freed but awaiting a stream that it was recorded on
+    peak: int = 0
+    ever_allocated: int = 0
+    ever_freed: int = 0
+    reserved: int = 0
+    large_free: int = 0
+    ooms: int = 0
+    flushes: int = 0
+
+
+class Segment(NamedTuple):
+    """Contiguous memory. Its blocks are (address, size, whether free), in order."""
+
+    blocks: list[tuple[int, int, bool]]
+    expandable: bool
+
+
+class CachingAllocator:
+    """Owns the allocator's cap and settings while offloading."""
+
+    def __init__(self, index: int, stream: torch.cuda.Stream, budget: int) -> None:
+        """`stream` is the one that training computes on. "The pool" below is its pool of large blocks."""
+        self._index, self._stream = index, stream.cuda_stream
+        self._native = torch.cuda.get_allocator_backend() == "native"
+        self._previous_fraction = torch.cuda.get_per_process_memory_fraction(index)
+        self._previous_settings: str | None = None
+        self.can_compact = False
+        if self._native:
+            self._expand_segments()
+        _, total = torch.cuda.mem_get_info(index)
+        fraction = min(budget / total, self._previous_fraction)
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(fraction, index)
+        self._budget, self._cap = budget, int(fraction * total)
+        self._reachable = self._cap
+        self._most_small = self._most_on_side_streams = 0
+        self.check_free_memory()
+
+    def _expand_segments(self) -> None:
+        """One growing range of addresses lets free blocks merge. The user's own choice stands."""
+        settings, expandable = allocator_settings()
+        if not expandable and "expandable_segments" not in settings:
+            self._previous_settings, expandable = settings, True
+            set_allocator_settings(_with_expandable_segments(settings, True))
+        self.can_compact = expandable and not any(name in settings for name in _PLACEMENT_SETTINGS)
+
+    def restore(self) -> None:
+        torch.cuda.set_per_process_memory_fraction(self._previous_fraction, self._index)
+        if (settings := self._previous_settings) is not None:
+            self._previous_settings = None
+            set_allocator_settings(_with_expandable_segments(settings, False))
+            set_allocator_settings(settings)
+        torch.cuda.empty_cache()  # free expandable blocks serve no request once the setting is off
+
+    @contextmanager
+    def uncapped(self) -> Iterator[None]:
+        fraction = torch.cuda.get_per_process_memory_fraction(self._index)
+        try:
+            torch.cuda.set_per_process_memory_fraction(self._previous_fraction, self._index)
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(fraction, self._index)
+
+    def check_free_memory(self) -> None:
+        """Other processes and libraries may have taken some of the budget, or given it back."""
+        free, _ = torch.cuda.mem_get_info(self._index)
+        self._reachable = min(self._cap, free + self.stats().reserved)
+
+    def stats(self) -> AllocatorStats:
+        stats = self._raw_stats()
+        allocated, active, reserved = (stats[f"{kind}_bytes"] for kind in ("allocated", "active", "reserved"))
+        return AllocatorStats(
+            active["all"]["current"],
+            allocated["all"]["peak"],
+            allocated["all"]["allocated"],
+            allocated["all"]["freed"],
+            reserved["all"]["current"],
+            reserved["large_pool"]["current"] - active["large_pool"]["current"],
+            stats["num_ooms"],
+            stats["num_alloc_retries"],
+        )
+
+    def overhead(self, tracked: int) -> int:
+        """The part of the budget that holds something other than the `tracked` bytes, or cannot be had."""
+        stats = self._raw_stats()
+        self._most_small = max(self._most_small, stats["reserved_bytes"]["small_pool"]["current"])
+        # Tracked bytes include those in the other pools, so only what is left for their growth counts here.
+        pool = max(self._reachable - self._other_pools(), 0) // _PAGE * _PAGE
+        unusable = self._budget - pool - self._most_small - self._most_on_side_streams
+        return max(unusable, 0) + max(stats["active_bytes"]["all"]["current"] - tracked, 0)
+
+    def segments(self) -> list[Segment]:
+        """The pool as it is now. This takes a millisecond for every two thousand blocks."""
+        ours, elsewhere = [], 0
+        for segment in torch.cuda.memory_snapshot():
+            if segment["device"] != self._index or segment["segment_type"] != "large":
+                continue
+            if segment["stream"] == self._stream and not any(segment["segment_pool_id"]):
+                blocks = [(b["address"], b["size"], b["state"] == "inactive") for b in segment["blocks"]]
+                ours.append(Segment(blocks, segment["is_expandable"]))
+            else:
+                elsewhere += segment["total_size"]
+        self._most_on_side_streams = max(self._most_on_side_streams, elsewhere)
+        return sorted(ours)
+
+    def grow(self, segments: list[Segment]) -> bool:
+        """Extends the pool to what the other pools leave of the budget. False if it is there already.
+
+        Single pages go to the lowest free addresses, and so close the holes that a flush has left.
+        """
+        size = sum(size for segment in segments for _, size, _ in segment.blocks)
+        if size + _PAGE > self._reachable - self._other_pools():
+            return False
+        self.check_free_memory()
+        stop = self.stats().reserved - size + self._reachable - self._other_pools()
+        pages = []
+        while self.stats().reserved + _PAGE <= min(stop, self._reachable):
+            try:
+                pages.append(new_storage(_PAGE, torch.device("cuda", self._index)))
+            except torch.OutOfMemoryError:  # the driver keeps the last of what it reports as free
+                self._cap = self._reachable = self._reachable - 4 * _PAGE
+                break
+        return bool(pages)
+
+    def _other_pools(self) -> int:
+        most = self._most_small + self._most_on_side_streams
+        return int(most * _OTHER_POOLS_GROWTH + max(self._budget * _OTHER_POOLS_SHARE, 4 * MIB))
+
+    def _raw_stats(self) -> dict[str, Any]:
+        # A tenth of the time of `memory_stats` and `memory_allocated`, which flatten this.
+        return torch.cuda.memory_stats_as_nested_dict(self._index)
+
+
+def _with_expandable_segments(settings: str, value: bool) -> str:
+    # Setting one option resets others, so the user's are given again.
+    return ",".join(filter(None, [settings.strip(", "), f"expandable_segments:{value}"]))

@@ -1,0 +1,122 @@
+"""One offload directory: a private, nameless file, and what is known of the file system under it."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import psutil
+
+from teraio_lightning import libc
+from teraio_lightning.backends.extents import PAGE, Extents
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.units import MIB, round_up
+
+_GROWTH = 64 * MIB
+_IN_RAM = {"tmpfs", "ramfs", "devtmpfs"}
+_ON_NETWORK = {"nfs", "nfs4", "cifs", "smb3", "9p", "ceph", "glusterfs", "lustre", "gpfs", "beegfs", "fuse"}
+
+
+def file_system(directory: Path) -> str:
+    resolved = directory.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if resolved.is_relative_to(m.mountpoint)]
+    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
+
+
+def drawback(directory: Path) -> str | None:
+    """Why offloading to the directory would disappoint, if it would."""
+    kind = file_system(directory)
+    if kind in _IN_RAM:
+        return f"{directory} is in RAM ({kind}), so offloading there frees no host memory."
+    if kind.partition(".")[0] in _ON_NETWORK:
+        return f"{directory} is on a network file system ({kind}), which is likely to be slow."
+    return None
+
+
+class Drive:
+    """Owns one offload file and its space."""
+
+    def __init__(self, directory: Path, while_named: Callable[[str], None] | None = None) -> None:
+        """`while_named` receives the file's path just before that is removed."""
+        self.directory = directory
+        self.extents = Extents()
+        self.size = 0
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            self.fd, path = tempfile.mkstemp(prefix="teraio-", dir=directory)
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot create an offload file in {directory}: {error.strerror}. "
+                "Set offload_dirs to a writable directory on an SSD, such as /var/tmp."
+            ) from None
+        try:
+            if while_named:
+                while_named(path)
+        except BaseException:
+            os.close(self.fd)
+            raise
+        finally:
+            os.unlink(path)  # from here on the kernel frees the space, however the process ends
+        problem = drawback(directory)
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError:
+            problem = problem or f"{directory} does not support O_DIRECT, so offloading fills the page cache."
+        if problem:
+            warnings.warn(f"{problem} Set offload_dirs to a directory on a local SSD.", stacklevel=2)
+
+    def free_space(self) -> int:
+        return shutil.disk_usage(self.directory).free
+
+    def take(self, size: int) -> int:
+        """Reserves file space, so that a full disk shows here and not halfway through a write."""
+        offset = self.extents.take(size)
+        assert offset is not None
+        if self.extents.end > self.size:
+            grown = round_up(self.extents.end, _GROWTH)
+            try:
+                os.posix_fallocate(self.fd, self.size, grown - self.size)
+            except OSError:
+                self.extents.give_back(offset, size)
+                raise
+            self.size = grown
+        return offset
+
+    def shrink(self) -> None:
+        """Gives back the disk space beyond the last range in use."""
+        self.size = min(self.size, round_up(self.extents.end, _GROWTH))
+        os.ftruncate(self.fd, self.size)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        self._repeat(os.pwritev, data, offset)
+
+    def read(self, into: memoryview, offset: int) -> None:
+        self._repeat(os.preadv, into, offset)
+
+    def _repeat(
+        self, call: Callable[[int, list[memoryview], int], int], view: memoryview, offset: int
+    ) -> None:
+        done = 0
+        while done < len(view):
+            count = call(self.fd, [view[done:]], offset + done)
+            if count <= 0:
+                raise OSError(f"the transfer stopped after {done} of {len(view)} bytes")
+            done += count
+
+    def keep_only(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Gives back the disk space outside some ranges, whose mappings will keep the file alive."""
+        start = 0
+        for offset, length in [*sorted(ranges), (self.size, 0)]:
+            if offset > start:
+                libc.punch_hole(self.fd, start, offset - start)
+            start = round_up(offset + length, PAGE)
+
+    def close(self) -> None:
+        descriptor, self.fd = self.fd, -1
+        if descriptor >= 0:
+            os.close(descriptor)

@@ -1,0 +1,292 @@
+"""The tiers behind one interface: reserve a copy, write it, read it, release it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from teraio_lightning.backends import Device, gds, integrity
+from teraio_lightning.backends.calibration import Speed, calibrate, calibrate_sustained
+from teraio_lightning.backends.copies import HOST, Copy, Piece
+from teraio_lightning.backends.drive import Drive
+from teraio_lightning.backends.extents import PAGE
+from teraio_lightning.backends.forks import Forks
+from teraio_lightning.backends.host import HostArena, StreamTransfer
+from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, ThreadedTransfer, Throttle
+from teraio_lightning.backends.staged import StagedFile
+from teraio_lightning.backends.transfer import Transfer
+from teraio_lightning.config import Backend
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.libc import Mapping
+from teraio_lightning.torch_private import Storage, profiler_label
+from teraio_lightning.units import GIB, format_size, round_up
+
+_LONGEST_THROTTLED_CHUNK = 0.02  # seconds
+_SMALLEST_WRITE_CACHE = 8 * GIB
+
+
+class OffloadFile(Protocol):
+    """A way for chunks to travel between the device and one drive."""
+
+    drive: Drive
+
+    def write(self, storage: Storage, chunk: Chunk) -> None: ...
+    def read(self, storage: Storage, chunk: Chunk) -> None: ...
+    def close(self) -> None: ...
+
+
+class Traffic(NamedTuple):
+    """Bytes moved so far."""
+
+    ssd_read: int
+    ssd_written: int
+    host_read: int
+    host_written: int
+
+
+class Store:
+    """Owns one rank's offload files and host arena, and the lanes to and from each."""
+
+    def __init__(
+        self,
+        device: Device,
+        directories: Sequence[Path],
+        *,
+        host_memory: int = 0,
+        bandwidth: int | None = None,
+        backend: Backend = "auto",
+        checksums: bool = True,
+        on_calibration: Callable[[Path], object] = str,
+        shared_with: Sequence[Path] = (),
+    ) -> None:
+        """`shared_with` are the directories of this machine's other ranks."""
+        self.device, self._bandwidth, self._all_directories = device, bandwidth, [*directories, *shared_with]
+        self._on_calibration, self._checksums = on_calibration, checksums
+        self.verifier, self.forks = integrity.DeviceVerifier(device), Forks()
+        self.threads = IoThreads()
+        self.stamped: list[tuple[str, Any, Any, int]] | None = None  # like `threads.log`, in device stamps
+        self.host = HostArena(host_memory, device)
+        self.files: list[OffloadFile] = []
+        self.paths: list[str] = []  # for each directory, the path that its bytes take
+        with ExitStack() as opened:
+            for directory in directories:
+                self._open(directory, backend)
+                opened.callback(self.files[-1].close)
+            self._close_files = opened.pop_all().close
+        self._chunk_size = device.chunk_size
+        if bandwidth:
+            self._chunk_size = min(
+                self._chunk_size, round_up(int(bandwidth * _LONGEST_THROTTLED_CHUNK), PAGE)
+            )
+        reading, writing = (Throttle(bandwidth) if bandwidth else None for _ in range(2))
+        workers = 4 if device.runs_ahead else 2
+        self._reads = [Lane("SSD read", file.read, workers, reading) for file in self.files]
+        self._writes = [Lane("SSD write", file.write, workers, writing) for file in self.files]
+        self._reads.append(Lane("host read", self.host.read, workers // 2))
+        self._writes.append(Lane("host write", self.host.write, workers // 2))
+        self._assigned = [0] * len(self.files)
+        self._reserved: set[Copy] = set()
+        self._lent: list[Copy] = []  # released, but a forked child may still read them
+
+    def _open(self, directory: Path, backend: Backend) -> None:
+        reason = 'backend="posix"'
+        if backend != "posix":
+            try:
+                self.files.append(gds.open_file(directory, self.device))
+                self.paths.append("GPUDirect Storage")
+                return
+            except gds.Unavailable as error:
+                reason = str(error)
+        if backend == "gds":
+            raise ConfigError(f'backend="gds" cannot be used in {directory}: {reason}. Use backend="auto".')
+        self.files.append(StagedFile(directory, self.device))
+        self.paths.append(f"POSIX through host buffers (no GDS: {reason})")
+
+    @cached_property
+    def speeds(self) -> list[Speed]:
+        return [calibrate(file.drive, self.device.chunk_size, self._on_calibration) for file in self.files]
+
+    def share_of_speed(self, volume: int = 0) -> Speed:
+        """What this rank can count on from all its drives together, if it keeps `volume` bytes there."""
+        speeds, drives = self.speeds, [file.drive for file in self.files]
+        if volume > _SMALLEST_WRITE_CACHE * len(drives):
+            speeds = [
+                calibrate_sustained(drive, self.device.chunk_size, self._on_calibration) for drive in drives
+            ]
+        shares = [(speed, self._users_of(drive)) for speed, drive in zip(speeds, drives, strict=True)]
+        totals = (sum(speed[way] / users for speed, users in shares) for way in range(2))
+        return Speed(*(min(total, self._bandwidth or total) for total in totals))
+
+    def check_space(self, size: int) -> None:
+        """Raises if the tiers cannot hold `size` bytes."""
+        drives = {_device_of(file.drive.directory): file.drive for file in self.files}.values()
+        free = sum(drive.free_space() / self._users_of(drive) for drive in drives)
+        free += sum(file.drive.size for file in self.files)
+        if (needed := size - self.host.capacity) > free:
+            raise ConfigError(
+                f"Training needs at least {format_size(needed)} in {self.describe()}, where "
+                f"{format_size(free)} is free. Free some space, or add a drive to offload_dirs."
+            )
+
+    def _users_of(self, drive: Drive) -> int:
+        return sum(_device_of(other) == _device_of(drive.directory) for other in self._all_directories)
+
+    def traffic(self) -> Traffic:
+        read, written = ([lane.moved for lane in lanes] for lanes in (self._reads, self._writes))
+        return Traffic(sum(read[:HOST]), sum(written[:HOST]), read[HOST], written[HOST])
+
+    def reserve_host(self, size: int) -> Copy | None:
+        if (offset := self.host.take(size)) is None:
+            return None
+        self._reserved.add(copy := Copy([Piece(HOST, 0, offset, size)]))
+        return copy
+
+    def reserve_ssd(self, size: int) -> Copy:
+        """Raises OSError when a drive is full."""
+        if self.forks.note_exits():
+            lent, self._lent = self._lent, []
+            for copy in lent:
+                self.release(copy)
+        self._reserved.add(copy := Copy([], self.forks.generation))
+        try:
+            start = 0
+            for medium, length in self._stripes(size):
+                copy.pieces.append(Piece(medium, start, self.files[medium].drive.take(length), length))
+                self._assigned[medium] += length
+                start += length
+        except OSError:
+            self.release(copy)
+            raise
+        return copy
+
+    def _stripes(self, size: int) -> list[tuple[int, int]]:
+        """Loads each drive in proportion to its speed: within a large storage, and across small ones."""
+        if len(self.files) == 1:
+            return [(0, size)]
+        weights = [min(speed) for speed in self.speeds]
+        if size < self._chunk_size * len(weights):
+            return [(min(range(len(weights)), key=lambda m: (self._assigned[m] + size) / weights[m]), size)]
+        lengths = [int(size * weight / sum(weights)) // PAGE * PAGE for weight in weights[:-1]]
+        return [(medium, length) for medium, length in enumerate([*lengths, size - sum(lengths)]) if length]
+
+    def release(self, copy: Copy) -> None:
+        if copy.pieces and not copy.in_host and self.forks.may_read(copy):
+            self._lent.append(copy)
+        elif copy in self._reserved and not copy.permanent:
+            self._reserved.remove(copy)
+            for piece in copy.pieces:
+                medium = self.host if piece.medium == HOST else self.files[piece.medium].drive
+                medium.extents.give_back(piece.offset, piece.length)
+
+    def cancel_transfers(self) -> None:
+        self.threads.cancel_all()
+        self.device.finish_copies()
+
+    def keep_only(self, copies: Container[Copy]) -> None:
+        """Releases all others, and rebuilds the free lists, which an exception may have left half updated."""
+        others = [copy for copy in self._reserved if copy not in copies]
+        self._lent = [copy for copy in others if copy.permanent or self.forks.may_read(copy)]
+        self._reserved = self._reserved.difference(others).union(self._lent)
+        self.host.extents.keep_only(self._ranges(HOST))
+        for medium, file in enumerate(self.files):
+            file.drive.extents.keep_only(self._ranges(medium))
+
+    def _ranges(self, medium: int) -> Iterator[tuple[int, int]]:
+        return ((p.offset, p.length) for copy in self._reserved for p in copy.pieces if p.medium == medium)
+
+    def write(
+        self, storage: Callable[[], Storage | None], copy: Copy, priority: float, owner: Any
+    ) -> Transfer:
+        finish = None
+        if self._checksums and not copy.in_host:
+            if self.device.reads_host:
+                finish = partial(integrity.note_on_host, copy)
+            elif (alive := storage()) is not None:
+                self.verifier.note(copy, alive)
+        return self._submit(self._writes, storage, copy, priority, owner, finish)
+
+    def read(
+        self, storage: Callable[[], Storage | None], copy: Copy, priority: float, owner: Any
+    ) -> Transfer:
+        """On a GPU, the caller gives the storage to `verifier.check` once the read is complete."""
+        checks = self.device.reads_host and copy.sums is not None
+        finish = partial(integrity.check_on_host, copy) if checks else None
+        return self._submit(self._reads, storage, copy, priority, owner, finish)
+
+    def _submit(
+        self,
+        lanes: list[Lane],
+        storage: Callable[[], Storage | None],
+        copy: Copy,
+        priority: float,
+        owner: Any,
+        finish: Callable[[Storage], None] | None,
+    ) -> Transfer:
+        if copy.in_host and self.device.runs_ahead:
+            return self._queue(lanes[HOST], storage(), copy.pieces[0], owner)
+        parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy.pieces]
+        with profiler_label(f"teraio: start {parts[0][0].name}"):
+            transfer = ThreadedTransfer(self.threads, storage, self.device.fence(), parts, owner, finish)
+            self.threads.submit(transfer, priority)
+        return transfer
+
+    def _queue(self, lane: Lane, storage: Storage | None, piece: Piece, owner: Any) -> Transfer:
+        assert storage is not None
+        with profiler_label(f"teraio: start {lane.name}"):
+            pieces = self.host.pieces(Chunk(0, piece.offset, piece.length))
+            first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
+        lane.moved += piece.length
+        if self.stamped is not None:
+            self.stamped.append((lane.name, first, last, piece.length))
+        return StreamTransfer(self.device, last, owner)
+
+    def _chunks(self, piece: Piece) -> list[Chunk]:
+        medium, start, offset, length = piece
+        step = self.device.chunk_size if medium == HOST else self._chunk_size
+        return [Chunk(start + at, offset + at, min(step, length - at)) for at in range(0, length, step)]
+
+    def map(self, copy: Copy) -> Storage:
+        """The copy as a CPU storage that takes no RAM of its own."""
+        if copy.in_host:
+            arena: Storage = self.host.memory.storage()[copy.pieces[0].offset : sum(copy.pieces[0][2:])]
+            return arena
+        return self._map_files(copy).storage()
+
+    def guard(self, storage: Storage, copy: Copy) -> None:
+        """Has a storage that maps this copy verify it whenever it is saved, also once the store is closed."""
+        if copy.sums is not None:
+            sums = copy.sums.cpu().numpy() if isinstance(copy.sums, torch.Tensor) else copy.sums
+            integrity.guard_mapping(storage, self._map_files(copy), sums)
+
+    def _map_files(self, copy: Copy) -> Mapping:
+        mapping = Mapping(sum(piece.length for piece in copy.pieces))
+        for medium, start, offset, length in copy.pieces:
+            mapping.show_file(start, length, self.files[medium].drive.fd, offset)
+        return mapping
+
+    def describe(self) -> str:
+        return ", ".join(str(file.drive.directory) for file in self.files)
+
+    def close(self) -> None:
+        """Mappings keep the files alive, so all disk space that none of them can need is given back."""
+        self.cancel_transfers()
+        self.threads.close()
+        if not self.threads.hung:  # a thread that wakes up later must not find its descriptor reused
+            self.verifier.close()
+            self.host.close()
+            self.forks.note_exits()
+            self.keep_only(())
+            for medium, file in enumerate(self.files):
+                file.drive.keep_only(self._ranges(medium))
+            self._close_files()
+            self.forks.close()
+
+
+def _device_of(directory: Path) -> int:
+    """Another rank's directory may not exist yet."""
+    return next(path for path in (directory, *directory.parents) if path.exists()).stat().st_dev

@@ -1,1 +1,0 @@
-"""Launches kernels, records steps, and follows plans."""

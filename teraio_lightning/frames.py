@@ -1,0 +1,27 @@
+"""Tells whether a Python call is still in progress, for code that is told of its start but not of its end."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+
+def while_running(frame: FrameType) -> Callable[[], bool]:
+    """For a frame of the calling thread. The result is true until that returns or raises, on any thread."""
+    thread, frames = threading.get_ident(), [frame]
+
+    def is_running() -> bool:
+        current = sys._current_frames().get(thread) if frames else None
+        while current is not None and current not in frames:
+            current = current.f_back
+        if current is None:
+            frames.clear()  # its variables must be free to die
+        return current is not None
+
+    return is_running
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

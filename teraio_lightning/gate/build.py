@@ -1,0 +1,79 @@
+"""Compiles the gate for the installed PyTorch, once.
+
+PyTorch has no stable interface for this kind of kernel, so a binary serves one PyTorch release. It cannot be
+built by `pip install`, whose isolated environment may hold another PyTorch.
+
+`python -m teraio_lightning.gate.build DIRECTORY [FLAGS]` builds it ahead of time. A binary in this package's
+own directory is used in place of the cache's, so a wheel can carry one to a machine without a compiler.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock
+
+from teraio_lightning.errors import ConfigError
+
+SOURCES = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-Wall")
+_HOW_TO_INSTALL = (
+    "Install g++ 10 or later with `sudo apt install g++` (Debian, Ubuntu, WSL), `sudo dnf install gcc-c++` "
+    "(Fedora) or `conda install -c conda-forge cxx-compiler`, or name another compiler in CXX."
+)
+
+
+def file_name() -> str:
+    sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
+    digest = hashlib.sha256(repr((sources, _FLAGS, torch.version.git_version)).encode()).hexdigest()
+    return f"gate-torch{torch.version.__version__}-{platform.machine()}-{digest[:12]}.so"
+
+
+def find_or_build() -> Path:
+    if (carried := SOURCES / file_name()).exists():
+        return carried
+    target = platformdirs.user_cache_path("teraio") / "gate" / carried.name
+    if target.exists():
+        return target
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(target.with_suffix(".lock")).acquire()  # so that the ranks of a job build it once
+    except OSError:  # no writable home, as in many containers
+        return build(Path(tempfile.mkdtemp(prefix="teraio-gate-")) / target.name)
+    with lock:
+        return target if target.exists() else build(target)
+
+
+def build(target: Path, flags: Sequence[str] = ()) -> Path:
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["g++" if shutil.which("g++") else "c++"]
+    if not shutil.which(compiler[0]):
+        raise ConfigError(
+            f"teraio needs a C++ compiler once, and there is no {compiler[0]}. {_HOW_TO_INSTALL}"
+        )
+    print(f"teraio: compiling the gate for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True)
+    partial = target.with_suffix(".partial")
+    command = [*compiler, *_FLAGS, *flags, f"-isystem{_TORCH}/include", f"{SOURCES}/gate.cpp", f"-o{partial}"]
+    done = subprocess.run(
+        [*command, f"-L{_TORCH}/lib", "-lc10", "-ltorch_cpu"], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise ConfigError(
+            f"{compiler[0]} could not compile teraio's gate. {_HOW_TO_INSTALL}\n{done.stderr[-2000:]}"
+        )
+    return partial.replace(target)
+
+
+if __name__ == "__main__":
+    print(build(Path(sys.argv[1]) / file_name(), sys.argv[2:]))

@@ -1,0 +1,176 @@
+// A map of the CUDA allocator's pool of large blocks, and the search for a range to clear in it.
+// memory/compaction.py says why, takes the snapshots that start the map, and clears the range.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "shared.h"
+
+namespace teraio {
+
+constexpr int64_t kLargestSmallBlock = 1 << 20;  // the allocator keeps these in another pool
+constexpr double kTransferCost = 30;  // of a byte that is waited for on the link, against a copied one
+constexpr size_t kMostWindowsTried = 16;
+
+inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
+
+// Addresses that are not on the map hold something unknown, which cannot move.
+class Layout {
+ public:
+  struct Range {
+    int64_t start, stop;
+    Record* record;  // null if the range is free
+  };
+
+  void add_segment(int64_t start, int64_t stop) { segments_[start] = stop; }
+
+  void add_free(int64_t start, int64_t stop) {
+    auto above = ranges_.lower_bound(start);
+    if (above != ranges_.begin() && !segments_.count(start)) {
+      Range below = std::prev(above)->second;
+      if (below.stop == start && !below.record) remove(below), start = below.start;
+    }
+    if (above != ranges_.end() && !segments_.count(stop)) {
+      Range next = above->second;
+      if (next.start == stop && !next.record) remove(next), stop = next.stop;
+    }
+    add({start, stop, nullptr});
+  }
+
+  // The allocator has handed out this block. Records that the map has there must have lost their
+  // memory: `on_overlap` gets the chance to notice that they died, which frees the rest of it.
+  void take(int64_t start, int64_t size, void (*on_overlap)(Record&)) {
+    int64_t stop = start + block_size(size);
+    while (auto* found = last_within(start, stop)) {
+      Range range = *found;
+      if (range.record) on_overlap(*range.record), vacate(*range.record, false);
+      if (range.record) continue;
+      remove(range);
+      if (range.start < start) add({range.start, start, nullptr});
+      if (range.stop > stop) add({stop, range.stop, nullptr});
+    }
+  }
+
+  void place(Record& record, int64_t address, void (*on_overlap)(Record&)) {
+    vacate(record, false);
+    auto segment = segments_.upper_bound(address);
+    if (record.size <= kLargestSmallBlock || segment == segments_.begin()) return;
+    if (std::prev(segment)->second <= address) return;
+    take(address, record.size, on_overlap);
+    add({record.address = address, address + block_size(record.size), &record});
+  }
+
+  void vacate(Record& record, bool reusable) {
+    auto found = ranges_.find(std::exchange(record.address, 0));
+    if (found == ranges_.end() || found->second.record != &record) return;
+    Range range = found->second;
+    remove(range);
+    if (reusable) add_free(range.start, range.stop);
+  }
+
+  // Returns where the range of `size` bytes that is cheapest to clear stops, or 0, and who is in it.
+  // Surplus space is left at its low end, where the allocator places the blocks that move.
+  int64_t choose(int64_t size, std::vector<Record*>& chosen) const {
+    std::vector<std::pair<double, int64_t>> windows;  // a lower bound on the cost, and the stop
+    auto low = ranges_.begin();
+    double bound = 0;
+    for (auto high = low; high != ranges_.end(); ++high) {
+      const Range& range = high->second;
+      if (low != high && (std::prev(high)->second.stop != range.start || segments_.count(range.start)))
+        low = high, bound = 0;
+      if (std::isinf(least_cost(range))) {
+        low = std::next(high), bound = 0;
+        continue;
+      }
+      for (bound += least_cost(range); range.stop - low->second.stop >= size; ++low)
+        bound -= least_cost(low->second);
+      if (range.stop - low->first >= size) windows.emplace_back(bound, range.stop);
+    }
+    auto tried = windows.begin() + std::min(windows.size(), kMostWindowsTried);
+    std::partial_sort(windows.begin(), tried, windows.end());
+    double least = INFINITY;
+    int64_t best = 0;
+    for (auto at = windows.begin(); at != windows.end() && at->first < least; ++at) {
+      if (at >= tried && best) break;
+      auto records = records_in(at->second - size, at->second);
+      if (double cost = cost_of_clearing(at->second - size, at->second, records); cost < least)
+        least = cost, best = at->second, chosen = records;
+    }
+    return best;
+  }
+
+ private:
+  static double cost(const Record& record, bool can_move) {
+    double waiting = record.in_transit ? record.size * kTransferCost : 0;
+    if (record.state == kEvicting) return waiting;
+    if (can_move) return waiting + record.size;
+    return record.last_use == shared->clock ? INFINITY : waiting + record.size * kTransferCost;
+  }
+
+  static double least_cost(const Range& range) {
+    const Record* record = range.record;
+    if (!record) return 0;
+    if (!record->offloadable || record->pins || record->users || record->on_side_stream) return INFINITY;
+    return cost(*record, record->size <= shared->largest_free);
+  }
+
+  // Goes through the requests that clearing would make of the allocator, which serves each from the
+  // smallest free block that fits.
+  double cost_of_clearing(int64_t start, int64_t stop, const std::vector<Record*>& records) const {
+    auto free = free_;
+    double total = 0;
+    for (const Record* record : records) {
+      int64_t size = block_size(record->size);
+      bool moves = false;
+      while (record->state != kEvicting && !moves) {
+        auto block = free.lower_bound({size, 0});
+        if (block == free.end()) break;
+        auto [length, address] = free.extract(block).value();
+        free.emplace(length - size, address + size);
+        moves = address >= stop || address + size <= start;
+      }
+      total += cost(*record, moves);
+    }
+    return total;
+  }
+
+  std::vector<Record*> records_in(int64_t start, int64_t stop) const {  // the largest first
+    std::vector<Record*> records;
+    for (auto at = std::prev(ranges_.upper_bound(start)); at != ranges_.end() && at->first < stop; ++at)
+      if (at->second.record) records.push_back(at->second.record);
+    std::stable_sort(records.begin(), records.end(), [](auto* a, auto* b) { return a->size > b->size; });
+    return records;
+  }
+
+  const Range* last_within(int64_t start, int64_t stop) const {
+    auto above = ranges_.lower_bound(stop);
+    return above != ranges_.begin() && (--above)->second.stop > start ? &above->second : nullptr;
+  }
+
+  void add(Range range) {
+    ranges_[range.start] = range;
+    if (!range.record) free_.emplace(range.stop - range.start, range.start), count(range.stop - range.start);
+  }
+
+  void remove(Range range) {
+    ranges_.erase(range.start);
+    if (!range.record) free_.erase({range.stop - range.start, range.start}), count(range.start - range.stop);
+  }
+
+  void count(int64_t freed) {
+    shared->free_bytes += freed;
+    shared->largest_free = free_.empty() ? 0 : free_.rbegin()->first;
+  }
+
+  std::map<int64_t, int64_t> segments_;  // start to stop; no block spans two of them
+  std::map<int64_t, Range> ranges_;
+  std::set<std::pair<int64_t, int64_t>> free_;  // size and start, in the allocator's order of preference
+};
+
+inline Layout& layout = *new Layout;
+
+}  // namespace teraio

@@ -1,0 +1,97 @@
+// What each thread is doing, and the one lock over all records.
+//
+// Note [The lock]
+// The lock is held while records change, in C++ or in Python, and is released while a user's kernel
+// runs. A kernel may wait for another thread (a collective waits for gloo's workers), and that thread
+// may need the lock for operators of its own. The holder may need the GIL, so a thread that has the
+// GIL gives it up while it waits for the lock.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "shared.h"
+
+// Declared here so that building needs no Python headers. All but PyGILState_Check are stable ABI.
+extern "C" {
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+int Py_AddPendingCall(int (*)(void*), void*);
+PyObject* PyObject_CallNoArgs(PyObject*);
+void Py_DecRef(PyObject*);
+PyObject* PyCapsule_New(void*, const char*, void (*)(PyObject*));
+void* PyCapsule_GetPointer(PyObject*, const char*);
+}
+
+namespace teraio {
+
+// Whose operators a thread is running: the user's, those of a recomputation, or ones that the gate
+// ignores because they are part of a kernel or of the runtime itself.
+enum Mode { kUser, kReplay, kMuted };
+
+struct ThreadState {
+  Mode mode = kUser;
+  int lock_depth = 0;
+  bool trains = false;                      // it started the session
+  bool answering = false;                   // Python is running this operator in its own way; see kAnswer
+  std::vector<c10::StorageImpl*> disarmed;  // see Note [The pointer hook]
+};
+inline thread_local ThreadState thread;
+
+template <class T>
+class Assigned {
+ public:
+  Assigned(T& variable, T value) : variable_(variable), before_(std::exchange(variable, value)) {}
+  ~Assigned() { variable_ = before_; }
+
+ private:
+  T& variable_;
+  T before_;
+};
+
+inline bool is_busy() { return thread.lock_depth || thread.mode != kUser; }
+
+// Runs on the main thread, between two bytecodes. Python learns here that the gate has returned to
+// the user's code, so that signal handlers may run. What they raise reaches that code.
+inline PyObject* on_idle;
+inline bool idle_call_queued;
+inline int call_on_idle(void*) {
+  idle_call_queued = false;
+  if (is_busy() || !std::exchange(shared->awaits_python, 0)) return 0;
+  PyObject* result = PyObject_CallNoArgs(on_idle);
+  Py_DecRef(result);
+  return result ? 0 : -1;
+}
+
+inline void rearm_disarmed();
+
+class Lock {
+ public:
+  static inline std::mutex* mutex = new std::mutex;
+
+  Lock() {
+    if (!thread.lock_depth) acquire();
+    ++thread.lock_depth;
+  }
+
+  ~Lock() {
+    if (--thread.lock_depth) return;
+    rearm_disarmed();
+    if (shared->awaits_python && !idle_call_queued)
+      idle_call_queued = !Py_AddPendingCall(call_on_idle, nullptr);
+    mutex->unlock();
+  }
+
+  static void acquire() {
+    if (mutex->try_lock()) return;
+    void* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    mutex->lock();
+    if (python) PyEval_RestoreThread(python);
+  }
+};
+
+}  // namespace teraio

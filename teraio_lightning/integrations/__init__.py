@@ -1,1 +1,0 @@
-"""The Lightning strategies, with their checkpoints and sharding."""

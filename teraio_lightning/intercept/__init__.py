@@ -1,0 +1,1 @@
+"""Everything that teraio changes in PyTorch and Python to see what the gate cannot."""

@@ -1,0 +1,196 @@
+"""What happens before code reaches a tensor's memory without an operator. patching.py gives the reasons."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.gate.library import is_watching, native, scoped
+from teraio_lightning.intercept.pointers import Pointers
+from teraio_lightning.memory.pins import Condition
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.memory.registry import storages_in
+from teraio_lightning.patching import Guard, patched
+from teraio_lightning.runtime.compiled import run_compiled
+from teraio_lightning.runtime.executor import Executor
+from teraio_lightning.torch_private import (
+    APPLY_IS_PYTHON,
+    Storage,
+    forward_class,
+    has_storage,
+    keeping_compiled_graphs,
+    never_compile,
+    saved_tensors_of,
+    storage_of,
+    tensor_on,
+    tree_leaves,
+)
+
+Original = Callable[..., Any]
+
+_OPERATORS_ONLY = ("torch.", "teraio_lightning.")  # their custom functions launch no kernels of their own
+
+
+class Guards:
+    """Each public method is the guard for the patch of its name, and receives the original function first."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._memory, self._registry = executor, executor.memory, executor.memory.registry
+        self._exclusively, self.pointers = executor.memory.exclusively, Pointers(executor)
+        executor.on_pointer = self.pointers.for_cpp
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        names = ["pointer", "export", "cuda_interface", "read", "write", "replace_memory", "new_storage"]
+        names += ["custom_forward" if APPLY_IS_PYTHON else "custom_forward_lookup", "custom_backward"]
+        with ExitStack() as stack:
+            for name in (*names, "compiled_region", "cuda_graph"):
+                guard = partial(_if_watching, getattr(self, name))
+                stack.enter_context(patched(name, guard, compiles_inside=name.startswith("custom")))
+            stack.enter_context(keeping_compiled_graphs())
+            yield
+
+    def pointer(self, original: Original, owner: torch.Tensor | Storage) -> Any:
+        """Triton calls this for every argument of every launch."""
+        storage = owner if isinstance(owner, Storage) else storage_of(owner) if has_storage(owner) else None
+        caller = sys._getframe(3)  # above `_if_watching` and the patch's wrapper
+        if storage is None:
+            return original(owner)
+        address = self._exclusively(
+            self.pointers.for_python, owner, storage, partial(original, owner), caller
+        )
+        return original(owner) if address is None else address
+
+    def export(self, original: Original, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The array is built on a storage of its own over the same bytes, whose death ends the pin."""
+        # `numpy` copies a GPU tensor with operators, and refuses one that needs gradients.
+        shares = original.__name__ != "numpy" or (
+            tensor.is_cpu and (kwargs.get("force") or not tensor.requires_grad)
+        )
+        alias = self._exclusively(self._alias_for_export, tensor) if shares and has_storage(tensor) else None
+        return original(
+            tensor if alias is None else alias.requires_grad_(tensor.requires_grad), *args, **kwargs
+        )
+
+    def cuda_interface(self, original: Original, tensor: torch.Tensor) -> Any:
+        if tensor.is_cuda:  # consumers keep the tensor for as long as the pointer
+            alive = weakref.ref(tensor)
+            self._exclusively(lambda: self._lend(self._registry.gather(tensor), lambda: alive() is None))
+        return original(tensor)
+
+    def read(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """On a GPU these copy to the host with an operator first, which needs no guard."""
+        if not self._memory.device.reads_host:
+            return original(*args, **kwargs)
+        return self._holding(args, partial(original, *args, **kwargs), writes=False, traced=False)
+
+    def write(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return self._holding(args, partial(original, *args, **kwargs), writes=True)
+
+    def replace_memory(self, original: Original, storage: Storage, *args: Any, **kwargs: Any) -> Any:
+        """Whoever resizes or shares a storage manages its memory from then on. It still counts."""
+        size = args[0] if original.__name__ == "resize_" and args else 0
+        return self._exclusively(
+            self._executor.replace_memory, storage, size, partial(original, storage, *args, **kwargs)
+        )
+
+    def new_storage(self, original: Original, kind: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        sized = kind is Storage and len(args) == len(kwargs) == 1 and isinstance(args[0], int)
+        if not sized or device is None or torch.device(device).type != "cuda":
+            return original(kind, *args, **kwargs)
+        return storage_of(torch.empty(args[0], dtype=torch.uint8, device=device))
+
+    def custom_forward(self, original: Original, kind: type, *args: Any, **kwargs: Any) -> Any:
+        return self._custom_function(kind, lambda: (args, kwargs), partial(original, kind, *args, **kwargs))
+
+    def custom_forward_lookup(self, original: Original, kind: type, name: str) -> Any:
+        found = original(kind, name)
+        if name != "forward" or kind.__module__.startswith(_OPERATORS_ONLY):
+            return found
+
+        @wraps(found)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not is_watching():
+                return found(*args, **kwargs)
+            return self._custom_function(kind, lambda: (args, kwargs), partial(found, *args, **kwargs))
+
+        never_compile(forward, nor_callees=False)
+        return forward
+
+    def custom_backward(self, original: Original, context: Any, *args: Any) -> Any:
+        def received() -> Any:
+            return args, saved_tensors_of(context), vars(context)
+
+        return self._custom_function(forward_class(context), received, partial(original, context, *args))
+
+    def compiled_region(self, original: Original, graph: Any, inputs: list[Any]) -> Any:
+        return run_compiled(self._executor, original, graph, inputs)
+
+    def cuda_graph(self, *_: Any, **__: Any) -> None:
+        raise ConfigError(
+            "CUDA graphs fix tensors' addresses, which offloading changes. Remove torch.cuda.graph, "
+            'and compile with mode="default" or "max-autotune-no-cudagraphs".'
+        )
+
+    def _custom_function(self, kind: type, received: Callable[[], Any], run: Callable[[], Any]) -> Any:
+        """Without the gate's pointer hook, nothing would show its writes, so it is taken to make them."""
+        if kind.__module__.startswith(_OPERATORS_ONLY):
+            return run()
+        return self._holding(received(), run, writes=not self._executor.has_hook)
+
+    def _holding(self, tree: Any, run: Callable[[], Any], *, writes: bool, traced: bool = True) -> Any:
+        """The storages under `tree`, and whatever `run` allocates, stay in memory until it returns."""
+
+        def hold() -> None:
+            storages = [
+                *storages_in(tree),
+                *(leaf for leaf in tree_leaves(tree) if isinstance(leaf, Storage)),
+            ]
+            records = [record for record in map(self._registry.find, storages) if record]
+            if traced:
+                self._executor.access(records, writes=writes)
+            else:
+                self._memory.make_resident(records)
+            for record in records:
+                native.pin_in_scope(record.key)
+
+        def hold_and_run() -> Any:
+            self._exclusively(hold)
+            return run()
+
+        never_compile(hold_and_run, nor_callees=False)
+        return scoped(hold_and_run)
+
+    def _alias_for_export(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if (record := self._registry.find(storage := storage_of(tensor))) is None:
+            return None
+        windows: list[Callable[[], object]] = [lambda: storage]
+        self._lend([record], lambda: windows[0]() is None)
+        windows[0] = weakref.ref(window := storage[:])
+        return tensor_on(window, tensor)
+
+    def _lend(self, records: list[StorageRecord], until: Condition) -> None:
+        self._executor.access(records, writes=True)
+        self._memory.verify(wait=True)
+        self._memory.pins.add(records, until)
+        for record in records:
+            record.escaped |= not record.offloadable  # only offloadable ones are pinned
+
+
+def _if_watching(guard: Guard, original: Original, *args: Any, **kwargs: Any) -> Any:
+    """The runtime's own code, kernels and a forked child go straight to the original."""
+    return guard(original, *args, **kwargs) if is_watching() else original(*args, **kwargs)
+
+
+# torch.compile goes on working inside a custom function, but must leave our own code alone.
+never_compile(_if_watching, Guards.custom_forward, Guards.custom_backward, nor_callees=False)
+never_compile(Guards._custom_function, Guards._holding, nor_callees=False)
+never_compile(Guards.custom_forward_lookup)

@@ -1,1 +1,0 @@
-"""Facts about operators, which depend on no training run."""

@@ -1,1 +1,0 @@
-"""Reorders the optimizer's update, so that its state passes through memory once and early."""

@@ -1,0 +1,149 @@
+"""Stores a trace and its plan as JSON. docs/formats.md describes the format.
+
+Only the trace, the machine and the measurement are read back. Planning again is quick, and spares the
+runtime from checking that a stored plan suits today's machine and planner.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
+
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.planner.measurement import Measurement
+from teraio_lightning.planner.plan import Machine, Plan
+from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.trace import Op, Trace
+from teraio_lightning.units import MIB, format_size
+
+VERSION = 1
+_LARGEST_FILE = 512 * MIB
+_SMALLEST_NUMBER, _LARGEST_NUMBER = 1e-12, 1 << 48
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """What a plan file holds, and what a report is made from."""
+
+    fingerprint: str  # of the run that was traced
+    budget: int
+    trace: Trace
+    plan: Plan
+    measured: Measurement | None = None  # a step under that plan
+    format: Literal["teraio-plan"] = "teraio-plan"
+    version: int = VERSION
+
+
+class _Header(BaseModel):
+    """The keys that every version of the file has."""
+
+    format: Literal["teraio-plan"]
+    version: int
+
+
+class _PlannedFor(BaseModel):
+    """The keys of a stored plan that say how to plan its trace again."""
+
+    machine: Machine
+    recipes: list[Any]  # only whether there are any
+
+
+class StoredTrace(BaseModel):
+    """The part of a plan file that is read back."""
+
+    fingerprint: str
+    budget: int
+    trace: Trace
+    plan: _PlannedFor
+    measured: Measurement | None = None
+
+    @field_validator("trace", mode="before")
+    @classmethod
+    def _without_extra_columns(cls, trace: Any) -> Any:
+        """The format lets an operator's row have further columns, which are ignored."""
+        if isinstance(trace, dict) and isinstance(rows := trace.get("ops"), list):
+            trace["ops"] = [row[: len(Op._fields)] if isinstance(row, list) else row for row in rows]
+        return trace
+
+    def planned(self) -> StoredPlan:
+        """With a plan for the machine that the file was made on."""
+        plan = make_plan(self.trace, self.plan.machine, recompute=bool(self.plan.recipes))
+        return StoredPlan(self.fingerprint, self.budget, self.trace, plan, self.measured)
+
+
+def save_plan(path: Path, stored: StoredPlan) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(TypeAdapter(StoredPlan).dump_json(stored))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_trace(path: Path) -> StoredTrace:
+    try:
+        if (size := path.stat().st_size) > _LARGEST_FILE:
+            raise ValueError(
+                f"it has {format_size(size)}, and plans have at most {format_size(_LARGEST_FILE)}"
+            )
+        text = path.read_text(encoding="utf-8-sig")
+        if (version := _Header.model_validate_json(text).version) != VERSION:
+            raise ValueError(f"it has format version {version}, and this release reads version {VERSION}")
+        stored = StoredTrace.model_validate_json(text)
+        _check_numbers(stored)
+        _check_trace(stored.trace)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = " ".join([".".join(map(str, first["loc"])), first["msg"]]).strip()
+    except (OSError, ValueError) as error:
+        reason = str(error)
+    else:
+        return stored
+    raise ConfigError(
+        f"{path} is not a usable teraio plan: {reason}. Delete it to profile again, or name another file."
+    )
+
+
+def _plausible(*numbers: float) -> bool:
+    return all(_SMALLEST_NUMBER <= number < _LARGEST_NUMBER for number in numbers)
+
+
+def _check_numbers(stored: StoredTrace) -> None:
+    machine = stored.plan.machine
+    rates = machine.ssd_read, machine.ssd_write, machine.host_link, machine.write_cap or 1
+    if not _plausible(machine.memory, machine.host_memory or 1, *rates):
+        raise ValueError("its machine has an impossible memory or bandwidth")
+    if not _plausible(stored.budget, stored.measured.seconds if stored.measured else 1):
+        raise ValueError("it has an impossible budget or measurement")
+
+
+def _check_trace(trace: Trace) -> None:
+    length, starts = len(trace.ops), trace.batch_starts
+    if not starts or starts[0] != 0 or list(starts) != sorted(starts) or starts[-1] >= length:
+        raise ValueError("its batches lie outside its operators")
+    edges = [edge for part in trace.slices for edge in (part.start, part.stop)]
+    if edges != sorted(edges) or not all(
+        0 < s.ready <= edges[0] <= s.start < s.stop <= length for s in trace.slices
+    ):
+        raise ValueError("the slices of its update lie outside its operators")
+    for size, _, name, _, born, dies, twin_of in trace.tensors:
+        lasting = born is None and dies is None
+        mortal = born is not None and dies is not None and 0 <= born < length and born <= dies < born + length
+        if not (_plausible(size or 1) and (lasting or mortal) and twin_of is None):
+            raise ValueError(f"tensor {name!r} has an impossible size or lifetime")
+
+    def exists(slot: int, position: int) -> bool:
+        if not 0 <= slot < len(trace.tensors):
+            return False
+        born, dies = trace.tensors[slot][4:6]
+        return born is None or dies is None or (position - born) % length <= dies - born
+
+    for position, op in enumerate(trace.ops):
+        named = op.inputs + op.outputs + op.writes
+        if not _plausible(op.seconds) or not all(exists(slot, position) for slot in named):
+            raise ValueError(f"operator {op.name!r} has an impossible time or tensor")

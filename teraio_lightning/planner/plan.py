@@ -1,0 +1,88 @@
+"""A frozen plan, the machine it is for, and what it is expected to achieve."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from teraio_lightning.planner.early_update import with_early_slices
+from teraio_lightning.planner.trace import Kind, Trace
+
+Tier = Literal["ssd", "host"]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Sizes are bytes, and links bytes a second each way. The SSD's bytes cross the host link too."""
+
+    memory: int
+    ssd_read: float
+    ssd_write: float
+    host_memory: int = 0
+    host_link: float = 1.0
+    write_cap: float | None = None  # on the SSD's mean rate of writing
+
+
+class Move(NamedTuple):
+    """One idle period spent in a tier."""
+
+    tensor: int
+    after: int  # it may leave once this operator has run
+    fetch_at: int | None  # its read is issued before this operator; None if it dies unread
+    until: int  # the operator that needs it, or the first after its death
+    tier: Tier
+
+
+class Recipe(NamedTuple):
+    """One idle period spent nowhere: the tensor is dropped, and made again from its sources."""
+
+    tensor: int
+    after: int
+    until: int
+    ops: tuple[int, ...]  # the operators to run again
+    sources: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Per steady step."""
+
+    seconds: float
+    ideal_seconds: float  # with unlimited memory
+    stall_seconds: float
+    demand: int  # peak memory without a plan
+    peak: int
+    ssd_read: dict[Kind, int]
+    ssd_written: dict[Kind, int]
+    host_read: dict[Kind, int]
+    host_written: dict[Kind, int]
+    recomputed: int
+
+    @property
+    def share_of_ideal(self) -> float:
+        return self.ideal_seconds / self.seconds if self.seconds else 1.0
+
+    @property
+    def recompute_seconds(self) -> float:
+        return max(self.seconds - self.stall_seconds - self.ideal_seconds, 0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What leaves memory when, and for where."""
+
+    machine: Machine
+    moves: tuple[Move, ...]
+    recipes: tuple[Recipe, ...]
+    prediction: Prediction
+    bound_seconds: float  # no plan for this trace and machine is faster
+    early_slices: tuple[int, ...] = ()  # of the update, which run during backward
+    uncapped_seconds: float | None = None  # of a step, if the cap on writes made a difference
+
+    def reordered(self, trace: Trace) -> Trace:
+        """The trace with its update moved, to which `moves` and `recipes` refer."""
+        return with_early_slices(trace, self.early_slices)
+
+    @property
+    def best_share_of_ideal(self) -> float:
+        return self.prediction.ideal_seconds / min(self.bound_seconds, self.prediction.seconds)

@@ -1,0 +1,248 @@
+"""The planner: the LP relaxation chooses what to evict, and the simulator chooses among its roundings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from teraio_lightning.planner import recompute as recomputation
+from teraio_lightning.planner.early_update import movable_slices, with_early_slices
+from teraio_lightning.planner.lifetimes import Lifetimes, Workload
+from teraio_lightning.planner.plan import Machine, Plan, Recipe
+from teraio_lightning.planner.relaxation import RECOMPUTE, WRITE_PRICE, Relaxation
+from teraio_lightning.planner.schedule import (
+    Schedule,
+    from_moves,
+    least_memory,
+    make_fit,
+    to_moves,
+    working_set,
+)
+from teraio_lightning.planner.simulator import Outcome, simulate
+from teraio_lightning.planner.timing import time_reads
+from teraio_lightning.planner.trace import Trace
+
+# In the order tried: the shares of memory and of link time that the LP leaves unused, and the reads' slack.
+_ROUNDINGS = (
+    *((0.04, 0.1, 0.01), (0.04, 0.0, 0.01), (0.1, 0.0, 0.01), (0.015, 0.0, 0.0)),
+    *((0.065, 0.05, 0.1), (0.2, 0.0, 0.0), (0.0, 0.0, 0.05)),
+)
+# Likewise: those two while recipes are chosen, and the share that recipes which need each other may fill.
+_RECOMPUTINGS = ((0.1, 0.15, 1.0), (0.1, 0.0, 0.2), (0.1, 0.3, 1.0))
+_SIMULATED_OPS = 120_000  # long steps get fewer tries, and vary less between them
+_ROUGH_SAMPLES = 96
+_CLOSE_ENOUGH = 1.0005  # times the bound
+_CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
+_WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
+
+
+class _Candidate(NamedTuple):
+    """A simulated plan."""
+
+    workload: Workload
+    recipes: tuple[Recipe, ...]
+    schedule: Schedule
+    outcome: Outcome
+
+    @property
+    def seconds(self) -> float:
+        return self.outcome.prediction.seconds
+
+    def cost(self, machine: Machine) -> float:
+        """Its time, and the price of the drive's wear."""
+        return (
+            self.seconds + WRITE_PRICE * sum(self.outcome.prediction.ssd_written.values()) / machine.ssd_write
+        )
+
+
+class _Approach:
+    """One choice of mechanisms besides offloading."""
+
+    def __init__(
+        self,
+        lifetimes: Lifetimes,
+        machine: Machine,
+        recompute: bool,
+        early: tuple[int, ...] = (),
+    ) -> None:
+        self._lifetimes, self._machine = lifetimes, machine
+        self.early = early
+        self.handicap = _WORTHWHILE ** (bool(early) + recompute)
+        self._workload = lifetimes.plain
+        self._recipes = recomputation.candidates(self._workload) if recompute else {}
+        self._costs = recomputation.costs(lifetimes.trace, self._recipes)
+        self._relaxation = Relaxation(self._workload, machine, self._costs)
+        self.bound = self._relaxation.bound()
+        self._close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if recompute else _CLOSE_ENOUGH)
+        self._candidates = (
+            self._with_recipes() if recompute else self._roundings(self._workload, (), self._relaxation)
+        )
+
+    @cached_property
+    def first(self) -> _Candidate:
+        return next(self._candidates)
+
+    def best(self) -> _Candidate:
+        best = self.first
+        for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
+            if best.seconds <= self._close_enough:
+                break
+            if (candidate := next(self._candidates, None)) is None:
+                break
+            if candidate.cost(self._machine) < best.cost(self._machine):
+                best = candidate
+        return best
+
+    def could_beat(self, score: float) -> bool:
+        return self._close_enough * self.handicap < score
+
+    def with_recomputation(self) -> _Approach:
+        return _Approach(self._lifetimes, self._machine, True, self.early)
+
+    def release(self) -> None:
+        """Frees the solvers, which are most of the planner's memory."""
+        del self._candidates, self._relaxation
+
+    def _with_recipes(self) -> Iterator[_Candidate]:
+        """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
+        machine, trace, searches = self._machine, self._lifetimes.trace, []
+        sizes = self._workload.periods.size
+        for reserve, margin, largest_group in _RECOMPUTINGS:
+            fates = self._relaxation.choose(reserve, margin).fates
+            chosen = recomputation.all_or_none(
+                trace, self._recipes, set(np.flatnonzero(fates == RECOMPUTE).tolist())
+            )
+            cheapest_first = sorted(chosen, key=lambda index: (self._costs[index] / sizes[index], index))
+            workload, recipes = self._fitting(
+                [self._recipes[index] for index in cheapest_first], int(largest_group * machine.memory)
+            )
+            search = self._roundings(workload, recipes, Relaxation(workload, machine))
+            yield (first := next(search))
+            searches.append((first.seconds, search))
+        searches.sort(key=lambda pair: pair[0])
+        for candidates in zip(*(search for _, search in searches), strict=True):
+            yield from candidates
+
+    def _fitting(self, wanted: list[Recipe], largest_group: int) -> tuple[Workload, tuple[Recipe, ...]]:
+        """Gives up the dearest recipe wherever recipes need more memory at once than there is."""
+        while True:
+            recipes = recomputation.combine(self._lifetimes.trace, wanted, largest_group)
+            workload = self._lifetimes.workload(recipes)
+            crowded = set(np.flatnonzero(working_set(workload) > self._machine.memory).tolist())
+            due = {recipe.tensor: recipe.until for recipe in recipes if recipe.until in crowded}
+            dearest = set({due[r.tensor]: r.tensor for r in wanted if r.tensor in due}.values())
+            if not dearest:
+                return workload, recipes
+            wanted = [recipe for recipe in wanted if recipe.tensor not in dearest]
+
+    def _roundings(
+        self, workload: Workload, recipes: tuple[Recipe, ...], relaxation: Relaxation
+    ) -> Iterator[_Candidate]:
+        machine = self._machine
+        first, *others = _ROUNDINGS
+        # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
+        for reserve, margin, slack in (first, *(sorted(others, key=sum) if recipes else others)):
+            choice = relaxation.choose(reserve, margin)
+            schedule = time_reads(
+                workload, machine, make_fit(workload, machine, choice.fates), choice.durations, slack
+            )
+            yield _Candidate(workload, recipes, schedule, simulate(workload, machine, schedule))
+
+
+def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
+    lifetimes = Lifetimes(trace)
+    free = _plan(lifetimes, replace(machine, write_cap=None), recompute)
+    if sum(free.prediction.ssd_written.values()) <= free.prediction.seconds * (machine.write_cap or inf):
+        return replace(free, machine=machine)
+    return replace(_plan(lifetimes, machine, recompute), uncapped_seconds=free.prediction.seconds)
+
+
+def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
+    trace, workload = lifetimes.trace, lifetimes.plain
+    if workload.demand.max() <= machine.memory:
+        nothing = from_moves(workload, ())
+        return Plan(machine, (), (), simulate(workload, machine, nothing).prediction, trace.seconds)
+
+    # Where one operator exceeds the memory, evicting everything everywhere would not help.
+    approaches, bound = _approaches(
+        lifetimes, replace(machine, memory=max(machine.memory, least_memory(workload))), recompute
+    )
+    chosen, best = _fastest(approaches)
+    if machine.host_memory:
+        # On a stream, a read that is issued before there is room holds up compute until there is.
+        schedule = best.outcome.admitted
+        best = best._replace(schedule=schedule, outcome=simulate(best.workload, machine, schedule))
+    return Plan(
+        machine,
+        to_moves(best.workload, best.schedule),
+        best.recipes,
+        replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
+        bound,
+        chosen.early,
+    )
+
+
+def _fastest(approaches: list[_Approach]) -> tuple[_Approach, _Candidate]:
+    """First tries vary, so an approach with a better bound stays in the running after a worse one."""
+    leader, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
+    finalists = [leader]
+    for other in others:
+        score = finalists[0].first.seconds * finalists[0].handicap
+        if other.could_beat(score) and other.first.seconds * other.handicap < score:
+            finalists.insert(0, other)
+        else:
+            other.release()
+    chosen, best = finalists[0], finalists[0].best()
+    for other in finalists[1:]:
+        score = best.seconds * chosen.handicap
+        if other.could_beat(score) and (candidate := other.best()).seconds * other.handicap < score:
+            chosen, best = other, candidate
+    for finalist in finalists:
+        finalist.release()
+    return chosen, best
+
+
+def rough_seconds(
+    lifetimes: Lifetimes, machine: Machine, *, recompute: bool = True, more_batches: int = 0
+) -> float:
+    """A coarse bound, for comparing set-ups; infinite if one cannot fit. See `Folding` for `more_batches`."""
+    workload = lifetimes.plain
+    if least_memory(workload) > machine.memory:
+        return inf
+    costs = recomputation.costs(workload.trace, recomputation.candidates(workload)) if recompute else {}
+    return Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES).bound()
+
+
+def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
+    """Adds mechanisms until little is left to gain. Returns a bound that also holds for those left out."""
+    trace, ideal = lifetimes.trace, lifetimes.trace.seconds
+    approaches = [_Approach(lifetimes, machine, recompute=False)]
+
+    def bound() -> float:
+        return min(approach.bound for approach in approaches)
+
+    def room_to_gain() -> bool:
+        return bound() > ideal * _WORTHWHILE
+
+    if recompute:
+        if not room_to_gain():
+            return approaches, ideal
+        approaches.append(approaches[0].with_recomputation())
+    recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
+    if not (early := movable_slices(trace)):
+        return approaches, bound()
+    if not room_to_gain():
+        return approaches, ideal
+    order = Lifetimes(with_early_slices(trace, early))
+    if least_memory(order.plain) <= machine.memory:
+        approaches.append(_Approach(order, machine, recomputing_pays, early))
+        if recompute and not recomputing_pays:  # it may pay once the update has moved
+            if not room_to_gain():
+                return approaches, ideal
+            approaches.append(approaches[-1].with_recomputation())
+    return approaches, bound()

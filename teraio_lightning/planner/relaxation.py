@@ -1,0 +1,347 @@
+"""The LP relaxation: a linear program that bounds every plan and says what a good one evicts.
+
+Memory is checked at a few hundred sample operators only, tensors are divisible, and each link is one
+queue of bytes. Every real plan is a solution, so the optimum is a lower bound on step time. Periods that
+cover the same samples are interchangeable and share their variables, which keeps the program's size
+independent of the trace's.
+
+With S the chosen bytes whose period covers sample k, and T the time since the sample before:
+
+    S - unwritten[k] - prefetched[k] >= demand[k] - memory
+    unwritten[k]  >= unwritten[k-1]  + bytes that became idle and need a write - write rate * T
+    prefetched[k] <= prefetched[k-1] - bytes that fell due + read rate * T
+
+The host tier's link also carries the SSD's bytes. Alike batches in the middle of a step are planned as one,
+which counts as often as it repeats, and must leave the queues as it found them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from teraio_lightning.planner.folding import Folding
+from teraio_lightning.planner.lifetimes import Floats, Ints, Workload
+from teraio_lightning.planner.plan import Machine
+from teraio_lightning.planner.program import Program
+
+STAY, SSD, HOST, RECOMPUTE = range(4)
+_WRITE, _READ = range(2)
+
+_SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256, 512
+_OUTER_SHARE = 1 / 6  # of the fewest samples: the least that the first and the last batch each get
+# Seconds of step time that a second of link time is worth. Writes wear the drive; the others break ties.
+WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 0.03, 5e-4, 1e-4
+_RECOMPUTE_PRICE = 2e-3
+_COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
+_OVERRUN_PRICE = 1e3  # of exceeding memory where one operator alone does
+
+
+class _Span(NamedTuple):
+    """A period, as the samples see it."""
+
+    first: int
+    length: int
+    read_back: bool
+    cost_class: int | None
+    sequel: tuple[_Span, bool] | None = None  # which shares its fate, and whether that needs a write
+
+
+class _Decision(NamedTuple):
+    """The variables that send one span of a group somewhere, and the periods they decide on."""
+
+    periods: list[int]
+    columns: dict[int, list[int]]  # by fate
+
+
+class Choice(NamedTuple):
+    """A solution, rounded to whole tensors."""
+
+    fates: Ints  # of each period
+    durations: Floats  # of each operator, with its share of the stalls
+
+
+class Relaxation:
+    """Owns the program for one workload and machine, and its solver."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        machine: Machine,
+        costs: Mapping[int, float] | None = None,
+        more_batches: int = 0,
+        samples: int = 0,
+    ) -> None:
+        """`costs` has the seconds that recomputing takes, for the periods that allow it."""
+        folding = self._folding = Folding(workload, more_batches)
+        self._whole, self._workload, self._machine = workload, folding.workload, machine
+        costs = costs or {}
+        self._costs = {
+            short: costs[index] for short, index in enumerate(folding.kept.tolist()) if index in costs
+        }
+        self._recomputable = list(costs)
+        self._samples = _choose_samples(folding.workload, samples or _FEWEST_SAMPLES)
+        self._weights = np.ones(len(self._samples))
+        if folding.repeats > 1:
+            starts = folding.workload.batch_starts
+            self._weights[(self._samples >= starts[1]) & (self._samples < starts[2])] = folding.repeats
+        # In these units the solver's tolerances are far below anything that matters.
+        self._bytes = max(machine.memory, 1) / 100
+        self._seconds = float(folding.workload.seconds.sum()) / len(self._samples)
+        self._program = Program()
+        self._prices: dict[int, float] = {}
+        self._capacities: dict[int, float] = {}  # of the links, by row
+        self._host_rows: list[int] = []
+        self._decisions: list[_Decision] = []
+        self._add_samples()
+        for (frozen, spans), members in self._groups().items():
+            self._add_group(frozen, spans, members)
+
+    def bound(self) -> float:
+        """The least seconds that any plan's step can take."""
+        values = self._program.solve()
+        lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun] @ self._weights
+        return float(self._folding.seconds + max(float(lost), 0.0) * self._seconds)
+
+    def choose(self, reserve: float, margin: float) -> Choice:
+        """The best solution when shares of memory and of the links' time are set aside.
+
+        Tensors are whole, and a link that is planned to be always busy turns each pause into a stall.
+        """
+        program = self._program
+        program.add_costs(self._prices)
+        self._prices = {}
+        spare, host = (
+            size / self._bytes for size in (reserve * self._machine.memory, self._machine.host_memory)
+        )
+        for row, excess in zip(self._memory_rows, self._excess, strict=True):
+            program.set_bounds(row, lower=excess + spare)
+        for row in self._host_rows:
+            program.set_bounds(row, upper=max(host - spare, host * (1 - reserve)))
+        for row, capacity in self._capacities.items():
+            program.set_bounds(row, upper=capacity * (1 - margin))
+        values, length = program.solve(), len(self._workload.seconds)
+        widths = np.diff(self._samples, prepend=self._samples[-1] - length)
+        stalls = np.roll(np.repeat(values[self._stalls] * self._seconds / widths, widths), self._samples[-1])
+        fates = np.append(self._round(values * self._bytes), STAY)[self._folding.period_of]
+        impossible = fates == RECOMPUTE
+        impossible[self._recomputable] = False
+        fates[impossible] = STAY
+        return Choice(fates, self._whole.seconds + stalls[self._folding.position_of])
+
+    def _add_samples(self) -> None:
+        program, machine, count = self._program, self._machine, len(self._samples)
+        clock = np.concatenate([[0], np.cumsum(self._workload.seconds)])
+        durations = (
+            np.diff(clock[self._samples], prepend=clock[self._samples[-1]] - clock[-1]) / self._seconds
+        )
+        self._excess = (self._workload.demand[self._samples] - machine.memory) / self._bytes
+        self._memory_rows = [program.row(lower=excess) for excess in self._excess]
+        self._overrun = [
+            program.column({row: 1}, cost=_OVERRUN_PRICE * weight)
+            for row, weight in zip(self._memory_rows, self._weights, strict=True)
+        ]
+        cap = (machine.write_cap or 0) * self._seconds / self._bytes
+        self._cap_row = program.row(upper=cap * float(durations @ self._weights) if cap else math.inf)
+        rates = {SSD: (machine.ssd_write, machine.ssd_read)}
+        if machine.host_memory:
+            rates[HOST] = (machine.host_link, machine.host_link)
+        self._rates = {
+            tier: [rate * self._seconds / self._bytes for rate in pair] for tier, pair in rates.items()
+        }
+        self._link_rows = {
+            tier: [[self._add_link_row(rate * duration) for duration in durations] for rate in pair]
+            for tier, pair in self._rates.items()
+        }
+        # S is a running sum, so that a span touches the rows at its two ends and none between.
+        self._sum_rows = {fate: [program.row(0, 0) for _ in range(count)] for fate in (*rates, RECOMPUTE)}
+        self._extra_time = [
+            {
+                rows[k]: -rate
+                for tier, pair in self._rates.items()
+                for rate, rows in zip(pair, self._link_rows[tier], strict=True)
+            }
+            | {self._cap_row: -cap * self._weights[k]}
+            for k in range(count)
+        ]
+        self._stalls = [program.column(*pair) for pair in zip(self._extra_time, self._weights, strict=True)]
+        queues: list[list[int]] = [[] for _ in self._samples]
+        for k, memory in enumerate(self._memory_rows):
+            following = (k + 1) % count
+            for fate, rows in self._sum_rows.items():
+                away = program.column({memory: 1, rows[k]: 1} | ({rows[following]: -1} if following else {}))
+                if fate == HOST:
+                    self._host_rows.append(
+                        program.row(upper=machine.host_memory / self._bytes, entries={away: 1})
+                    )
+            for tier in self._link_rows:
+                for way, sign in ((_WRITE, -1), (_READ, 1)):
+                    queue = self._on_link(tier, way, k, sign) | self._on_link(tier, way, following, -sign)
+                    queues[k].append(program.column({memory: -1} | ({} if following == k else queue)))
+        if len(repeated := np.flatnonzero(self._weights > 1)):
+            for before, after in zip(queues[repeated[0] - 1], queues[repeated[-1]], strict=True):
+                program.row(0, 0, {before: 1, after: -1})
+
+    def _add_link_row(self, capacity: float) -> int:
+        self._capacities[row := self._program.row(upper=capacity)] = capacity
+        return row
+
+    def _on_link(self, tier: int, way: int, sample: int, value: float) -> dict[int, float]:
+        return {rows[way][sample]: value for link, rows in self._link_rows.items() if link in (tier, HOST)}
+
+    def _groups(self) -> dict[tuple[bool, tuple[_Span, ...]], list[list[int]]]:
+        """Versions that the samples cannot tell apart, each as the list of its periods."""
+        periods, count = self._workload.periods, len(self._samples)
+        unrolled = np.concatenate([self._samples, self._samples + len(self._workload.seconds)])
+        first = np.searchsorted(unrolled, periods.start, "right")
+        covered = np.searchsorted(unrolled, periods.end, "left") - first
+        sequels = {
+            index: (
+                _Span(
+                    int(first[sequel]) % count, int(covered[sequel]), bool(periods.read_back[sequel]), None
+                ),
+                bool(periods.version[sequel] != periods.version[index]),
+            )
+            for index, sequel in self._folding.sequels.items()
+            if covered[sequel]
+        }
+        seen = np.setdiff1d(np.flatnonzero(covered), list(self._folding.sequels.values()))
+        versions: dict[int, tuple[bool, list[_Span], list[int]]] = {}
+        columns = (
+            seen,
+            first[seen] % count,
+            covered[seen],
+            *(column[seen] for column in (periods.size, periods.read_back, periods.version, periods.frozen)),
+        )
+        for index, start, length, size, read_back, version, frozen in zip(
+            *(c.tolist() for c in columns), strict=True
+        ):
+            cost = self._costs.get(index)
+            cost_class = (
+                None if cost is None else math.floor(math.log(max(cost, 1e-12) / size, _COST_RESOLUTION))
+            )
+            _, spans, indices = versions.setdefault(version, (frozen, [], []))
+            spans.append(_Span(start, length, read_back, cost_class, sequels.get(index)))
+            indices.append(index)
+        groups = defaultdict(list)
+        for frozen, spans, indices in versions.values():
+            groups[frozen, tuple(spans)].append(indices)
+        return groups
+
+    def _add_group(self, frozen: bool, spans: tuple[_Span, ...], members: list[list[int]]) -> None:
+        program, sizes = self._program, self._workload.periods.size
+        members.sort(key=lambda indices: -sizes[indices[0]])
+        total = sum(int(sizes[indices[0]]) for indices in members) / self._bytes
+        written: dict[int, int] = {}  # variables: how much of the group earlier spans have put in each tier
+        for position, span in enumerate(spans):
+            periods = [indices[position] for indices in members]
+            whole, columns = program.row(upper=total), {}
+            for tier in self._rates:
+                columns[tier] = [self._add_flow(span, tier, {whole: 1}, writes=not frozen)]
+                earlier = columns[tier][:1]
+                if tier in written:
+                    unchanged = program.row(upper=0, entries={written[tier]: -1})
+                    columns[tier].append(self._add_flow(span, tier, {whole: 1, unchanged: 1}, writes=False))
+                    earlier.append(written[tier])
+                if not frozen and position + 1 < len(spans):
+                    written[tier] = program.column({program.row(0, 0, dict.fromkeys(earlier, -1)): 1})
+            if span.cost_class is not None:
+                cost = (
+                    min(self._costs[index] / sizes[index] for index in periods) * self._bytes / self._seconds
+                )
+                due = (span.first + span.length) % len(self._samples)
+                entries = {row: value * cost for row, value in self._extra_time[due].items()}
+                cost *= self._weights[due]
+                columns[RECOMPUTE] = [
+                    program.column(entries | self._cover(span, RECOMPUTE) | {whole: 1}, cost=cost)
+                ]
+                self._prices[columns[RECOMPUTE][0]] = _RECOMPUTE_PRICE * cost
+            self._decisions.append(_Decision(periods, columns))
+
+    def _add_flow(self, span: _Span, tier: int, rows: dict[int, float], *, writes: bool) -> int:
+        write_rate, read_rate = self._rates[tier]
+        entries, price = Counter(rows), 0.0
+        for part, written in filter(None, [(span, writes), span.sequel]):
+            entries.update(self._cover(part, tier))
+            if written:
+                weight = self._weights[part.first]
+                entries.update(self._on_link(tier, _WRITE, part.first, 1))
+                entries[self._cap_row] += weight * (tier == SSD)
+                price += weight * (WRITE_PRICE if tier == SSD else _HOST_PRICE) / write_rate
+            if part.read_back:
+                due = (part.first + part.length) % len(self._samples)
+                entries.update(self._on_link(tier, _READ, due, 1))
+                price += self._weights[due] * (_READ_PRICE if tier == SSD else _HOST_PRICE) / read_rate
+        column = self._program.column(entries)
+        self._prices[column] = price
+        return column
+
+    def _cover(self, span: _Span, fate: int) -> dict[int, float]:
+        rows, stop = self._sum_rows[fate], span.first + span.length
+        entries: dict[int, float] = defaultdict(float)
+        entries[rows[span.first]] -= 1
+        if stop > len(rows):
+            entries[rows[0]] -= 1
+        if stop != len(rows):
+            entries[rows[stop % len(rows)]] += 1
+        return entries
+
+    def _round(self, amounts: Floats) -> Ints:
+        """Turns bytes into whole tensors, largest first, carrying each error into the next choice."""
+        periods = self._workload.periods
+        sizes, versions = periods.size.tolist(), periods.version.tolist()
+        fates = [STAY] * len(sizes)
+        copied: dict[int, int] = {}  # the tier that each version was last sent to
+        carried = dict.fromkeys((SSD, HOST, RECOMPUTE), 0.0)
+        for indices, columns in self._decisions:
+            for fate in (RECOMPUTE, SSD, HOST):
+                wanted = sum(amounts[column] for column in columns.get(fate, ()))
+                if wanted < 1:
+                    continue
+                free = [index for index in indices if fates[index] == STAY]
+                if wanted < sum(sizes[index] for index in free) - 1:
+                    free.sort(key=lambda index: _affinity(copied.get(versions[index]), fate))
+                    wanted += carried[fate]
+                    taken = []
+                    for index in free:
+                        if sizes[index] <= 2 * wanted:
+                            taken.append(index)
+                            wanted -= sizes[index]
+                    free, carried[fate] = taken, wanted
+                for index in free:
+                    fates[index] = fate
+                if fate != RECOMPUTE:
+                    copied.update(dict.fromkeys((versions[index] for index in free), fate))
+        return np.array(fates, np.int64)
+
+
+def _affinity(copied_to: int | None, fate: int) -> int:
+    """Low for what already has a copy where it would go, and high for what has one elsewhere."""
+    return 1 if copied_to is None else 2 * (copied_to != fate)
+
+
+def _choose_samples(workload: Workload, fewest: int) -> Ints:
+    """The fullest operator of each stretch. Stretches are short where time passes or bytes fall due."""
+    periods, length = workload.periods, len(workload.seconds)
+    count = min(max(_SAMPLES_A_BATCH * len(workload.batch_starts), fewest), _MOST_SAMPLES)
+    lasting = periods.end - periods.start > length / count
+    due = np.bincount(periods.end[lasting] % length, periods.size[lasting], length)
+    progress = np.cumsum(workload.seconds / workload.seconds.sum() + due / max(due.sum(), 1))
+    marks = np.linspace(0, progress[-1], count, endpoint=False)
+    # The update's traffic falls on these two, however many batches lie between.
+    starts, least = [*workload.batch_starts, length], int(fewest * _OUTER_SHARE)
+    for start, stop in (starts[:2], starts[-2:]):
+        low, high = progress[start] if start else 0, progress[max(stop - 1, start)]
+        if np.count_nonzero(inside := (marks >= low) & (marks < high)) < least:
+            marks = np.concatenate([marks[~inside], np.linspace(low, high, least, endpoint=False)])
+    edges = np.unique(np.searchsorted(progress, marks))
+    stretches = zip(edges.tolist(), [*edges[1:].tolist(), length], strict=True)
+    samples = np.array([start + int(workload.demand[start:stop].argmax()) for start, stop in stretches])
+    # A repeated batch is compared with the one before it where they end.
+    return np.union1d(samples, [start - 1 for start in starts[1:3] if start > 0] * (len(starts) == 4)).astype(
+        int
+    )

@@ -1,0 +1,57 @@
+"""What one step does. Steps repeat, so positions of `len(ops)` and more lie in the next one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Kind = Literal["weights", "gradients", "optimizer state", "activations"]
+KINDS: tuple[Kind, ...] = ("weights", "gradients", "optimizer state", "activations")
+WORKSPACE = "workspace"  # the name of a tensor that stands for what one kernel allocates and frees again
+
+
+class Op(NamedTuple):
+    """One call of an operator."""
+
+    name: str
+    seconds: float
+    inputs: tuple[int, ...]  # indices into `Trace.tensors`, in argument order
+    outputs: tuple[int, ...]  # the tensors it allocates
+    writes: tuple[int, ...] = ()  # the inputs it may change
+    replayable: bool = False  # running it again gives the same bits and has no other effect
+    updates: bool = False  # part of the optimizer's update
+
+
+class TensorRecord(NamedTuple):
+    """One storage, with all its views."""
+
+    size: int
+    kind: Kind
+    name: str
+    movable: bool
+    born: int | None = None  # the operator that allocates it; None if it outlasts every step
+    dies: int | None = None  # the last operator during which it is allocated
+    twin_of: int | None = None  # it holds the previous contents of that tensor, and shares their SSD copy
+
+
+class Slice(NamedTuple):
+    """A part of the optimizer's update that depends on no other."""
+
+    number: int
+    ready: int  # its gradients are complete before this operator
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The operators of one step, and the storages that they use."""
+
+    ops: tuple[Op, ...]
+    tensors: tuple[TensorRecord, ...]
+    batch_starts: tuple[int, ...] = (0,)
+    slices: tuple[Slice, ...] = ()  # those that could run early
+
+    @property
+    def seconds(self) -> float:
+        return sum(op.seconds for op in self.ops)

@@ -1,0 +1,68 @@
+"""Traces of steps that were not run, derived from one that was."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+from teraio_lightning.planner.trace import Op, Slice, Trace
+
+
+def with_batches(trace: Trace, count: int) -> Trace:
+    """Lengthens a step of three batches or more to `count`, by repeating its second."""
+    extra = count - len(trace.batch_starts)
+    if extra <= 0:
+        return trace
+    start, stop = trace.batch_starts[1:3]
+    length, period = len(trace.ops), stop - start
+
+    def later(position: int | None) -> int | None:
+        if position is None:
+            return None
+        return position + extra * period * (position // length + (position % length >= start))
+
+    # The repeats go before the original, so that what it leaves to the next batch needs no new name.
+    ops = list(trace.ops[:start])
+    tensors = [tensor._replace(born=later(tensor.born), dies=later(tensor.dies)) for tensor in trace.tensors]
+    own = {slot: t for slot, t in enumerate(trace.tensors) if t.born is not None and start <= t.born < stop}
+    for shift in range(0, extra * period, period):
+        twin = {slot: len(tensors) + index for index, slot in enumerate(own)}
+        for tensor in own.values():
+            assert tensor.born is not None and tensor.dies is not None
+            tensors.append(tensor._replace(born=tensor.born + shift, dies=min(tensor.dies, stop - 1) + shift))
+        for op in trace.ops[start:stop]:
+            inputs, outputs, writes = (tuple([twin.get(slot, slot) for slot in slots]) for slots in op[2:5])
+            ops.append(op._replace(inputs=inputs, outputs=outputs, writes=writes))
+    repeats = range(start, start + extra * period, period)
+    starts = (0, *repeats, *(position + extra * period for position in trace.batch_starts[1:]))
+    slices = tuple(Slice(part.number, *(edge + extra * period for edge in part[1:])) for part in trace.slices)
+    return Trace((*ops, *trace.ops[start:]), tuple(tensors), starts, slices)
+
+
+def with_largest_batch_throughout(trace: Trace) -> Trace:
+    """Where batches differ only in size, any of the next step's may be as large as this one's largest."""
+    tensors, ops = list(trace.tensors), list(trace.ops)
+
+    def in_every_batch(op: Op) -> bool:
+        """The first batch casts weights, and the others add to gradients."""
+        made, changed = ({tensors[slot].kind for slot in slots} for slots in (op.outputs, op.writes))
+        return not (op.updates or "weights" in made or "gradients" in changed)
+
+    edges = pairwise((*trace.batch_starts, len(ops)))
+    batches = [[at for at in range(start, stop) if in_every_batch(ops[at])] for start, stop in edges]
+    common = min(map(len, batches))
+    if len({tuple(ops[at].name for at in batch[:common]) for batch in batches}) > 1:
+        return trace
+    volumes = [
+        sum(tensors[slot].size for at in batch[:common] for slot in ops[at].outputs) for batch in batches
+    ]
+    largest = batches[volumes.index(max(volumes))]
+    for batch in (batch for batch, volume in zip(batches, volumes, strict=True) if volume < max(volumes)):
+        for at, model in zip(batch[:common], largest, strict=False):
+            ops[at] = ops[at]._replace(seconds=ops[model].seconds)
+            for slot, like in zip(ops[at].outputs, ops[model].outputs, strict=False):
+                if tensors[slot].size < tensors[like].size:
+                    tensors[slot] = tensors[slot]._replace(
+                        size=tensors[like].size, movable=tensors[like].movable
+                    )
+    return replace(trace, ops=tuple(ops), tensors=tuple(tensors))

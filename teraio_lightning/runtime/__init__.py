@@ -1,0 +1,1 @@
+"""Runs operators under the budget, records steps, and carries out plans."""

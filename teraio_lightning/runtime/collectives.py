@@ -1,0 +1,51 @@
+"""Collectives outlast the operator that starts them, so their tensors are pinned until they end."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from teraio_lightning.gate.library import unlocked
+from teraio_lightning.memory.pins import Pins
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.runtime.call import Call
+from teraio_lightning.torch_private import tree_leaves, work_of
+
+# Gloo finishes some others only inside their `wait`, and never reports them as complete.
+_SELF_COMPLETING = ("c10d.allreduce_", "c10d.broadcast_")
+
+
+class Collectives:
+    """Owns the results of functional collectives that nobody has waited for yet."""
+
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
+        self._unawaited: set[StorageRecord] = set()
+
+    def started(self, call: Call, outputs: list[StorageRecord], result: Any) -> None:
+        op, inputs, (args, _) = call.op, call.inputs, call.arguments
+        if "wait_tensor" in op.name:
+            self._unawaited.difference_update(inputs)
+        elif op.name.startswith("c10d."):
+            # There is no handle when the work is ordered on the current stream, like any kernel.
+            for work in filter(None, map(work_of, tree_leaves(result))):
+                on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(args))
+                ended: list[bool] = []
+                self._pins.add(
+                    inputs + outputs,
+                    partial(_has_ended, work, ended),
+                    ends_by_itself=on_gpu or op.name.startswith(_SELF_COMPLETING),
+                )
+                if op.async_flag < len(args) and not args[op.async_flag]:
+                    unlocked(work.wait)  # as its caller is about to
+                    ended.append(True)
+        elif op.name.startswith("_c10d_functional") and "wrap_tensor" not in op.name:
+            results = outputs or inputs
+            self._unawaited = {record for record in self._unawaited if record() is not None}.union(results)
+            self._pins.add(
+                inputs + outputs, lambda: not any(r in self._unawaited and r() is not None for r in results)
+            )
+
+
+def _has_ended(work: Any, awaited: list[bool]) -> bool:
+    return bool(awaited or work.is_completed())

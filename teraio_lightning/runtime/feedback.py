@@ -1,0 +1,65 @@
+"""Compares planned steps with their prediction, and works out what the next plan should assume."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from teraio_lightning.planner.measurement import Measurement
+from teraio_lightning.planner.plan import Plan
+
+_STEPS = 3  # running, all of which must be slow
+_TOLERANCE = 1.1
+_PATIENCE = 10.0  # seconds lost to stalls before planning again, which takes about as long; doubles each time
+
+
+class Feedback:
+    """Owns the last steps under the present plan, and the time that they have lost against it."""
+
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._steps: deque[Measurement] = deque(maxlen=_STEPS)
+        self._lost, self._patience = 0.0, _PATIENCE
+        self._told: set[bool] = set()  # of steps that were slow, or were not
+
+    def note(self, plan: Plan, step: Measurement) -> Measurement | None:
+        """Returns a typical step once a few have run, and again if they turn slow."""
+        if plan is not self._plan:  # the first step under a plan starts from another state
+            self._plan, self._lost, self._told = plan, 0.0, set()
+            self._steps.clear()
+            return None
+        self._steps.append(step)
+        if _is_slow(plan, step):
+            self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
+        if len(self._steps) < _STEPS or self._told & {True, slow := self._all_slow()}:
+            return None
+        self._told.add(slow)
+        return self._typical()
+
+    def untold(self) -> Measurement | None:
+        """For a run that ends before that."""
+        return self._typical() if self._steps and not self._told else None
+
+    def take_rates(self) -> dict[str, float]:
+        """What slow links reach, once planning again with that is worth its time."""
+        if len(self._steps) < _STEPS or self._lost < self._patience or not self._all_slow():
+            return {}
+        assert self._plan is not None
+        self._lost, self._patience = 0.0, 2 * self._patience
+        return _slow_links(self._plan, self._typical())
+
+    def _all_slow(self) -> bool:
+        return all(self._plan and _is_slow(self._plan, step) for step in self._steps)
+
+    def _typical(self) -> Measurement:
+        return sorted(self._steps, key=lambda step: step.seconds)[len(self._steps) // 2]
+
+
+def _is_slow(plan: Plan, step: Measurement) -> bool:
+    return step.seconds > plan.prediction.seconds * _TOLERANCE
+
+
+def _slow_links(plan: Plan, step: Measurement) -> dict[str, float]:
+    """Only where stalls explain most of the delay."""
+    expected = plan.prediction
+    stalls_more = step.stall_seconds - expected.stall_seconds > (step.seconds - expected.seconds) / 2
+    return step.slow_links(plan.machine) if stalls_more else {}

@@ -1,0 +1,78 @@
+"""Keeps the training plan in `plan_file`, so that a later run of the same job need not profile."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.planner.files import StoredPlan, StoredTrace, load_trace, save_plan
+from teraio_lightning.planner.measurement import Measurement
+from teraio_lightning.planner.plan import Plan
+from teraio_lightning.planner.trace import Trace
+from teraio_lightning.torch_private import tree_leaves
+
+_SIMILAR_BUDGET = 0.25
+
+
+def describe_job(
+    modules: list[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer], batch: Any, settings: object
+) -> tuple[object, ...]:
+    """What shapes a trace. Stored fingerprints hash this, so a change here discards every user's plan."""
+    parameters = (pair for module in modules for pair in module.named_parameters())
+    return (
+        [(name, is_lazy(p) or p.shape, p.dtype, p.requires_grad) for name, p in parameters],
+        [type(child).__name__ for module in modules for child in module.modules()],
+        [(type(o).__name__, o.defaults.get("foreach"), o.defaults.get("fused")) for o in optimizers],
+        [(leaf.shape, leaf.dtype) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)],
+        settings,
+    )
+
+
+class PlanCache:
+    """Owns one rank's plan file, and the fingerprint that says which job it is for."""
+
+    def __init__(
+        self, config: TeraIOConfig, rank: int, device: str, budget: int, warn: Callable[[str], object]
+    ) -> None:
+        path = config.plan_file
+        self._path: Path | None = path.with_suffix(f".rank{rank}{path.suffix}") if path and rank else path
+        self._config, self._device, self._warn = config, device, warn
+        self.budget = budget  # by which updates are sliced: the stored plan's, if that is followed
+        self.fingerprint = ""  # until the first training batch
+        self.stored: StoredTrace | None = None
+
+    def load(self) -> None:
+        if self._path and self._path.exists() and not (self.stored or self.fingerprint):
+            self.stored = load_trace(self._path)
+
+    def identify(self, job: tuple[object, ...]) -> None:
+        """A share of the free memory differs between runs, so a similar budget counts as the same."""
+        stored = self.stored
+        similar = stored and abs(stored.budget - self.budget) <= self.budget * _SIMILAR_BUDGET
+        # Released fingerprints include a flag that no longer makes a difference to the trace.
+        if (
+            stored
+            and similar
+            and stored.fingerprint in (self._hash(job, stored.budget, f) for f in (False, True))
+        ):
+            self.budget, self.fingerprint = stored.budget, stored.fingerprint
+        else:
+            self.fingerprint = self._hash(job, self.budget, False)
+
+    def save(self, trace: Trace, plan: Plan, measured: Measurement | None = None) -> None:
+        if self._path:
+            try:
+                save_plan(self._path, StoredPlan(self.fingerprint, self.budget, trace, plan, measured))
+            except OSError as error:
+                self._warn(f"The plan was not saved: {error}. Set plan_file to a writable path.")
+
+    def _hash(self, job: tuple[object, ...], budget: int, flag: bool) -> str:
+        setup = torch.__version__, self._device, self._config.min_tensor_size, int(budget * SLICE), flag
+        return hashlib.sha256(repr((*job, setup)).encode()).hexdigest()

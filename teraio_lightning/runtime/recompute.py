@@ -1,0 +1,241 @@
+"""Drops activations and makes them again by running their operators once more.
+
+Only operators are replayed, never Python, and only while their inputs are unchanged: before anything
+that a recipe relies on is written, its tensor is brought back. Writes are followed only for
+storages that can be offloaded, so a recipe keeps its own copy of any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.gate.library import replayed
+from teraio_lightning.gate.shared import DROPPED, SCOPED
+from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.runtime.call import Call
+from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.torch_private import Storage, storage_of, tree_leaves
+from teraio_lightning.units import MIB
+
+_LARGEST_COPIED_SOURCE = MIB
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], None]]  # reads it, writes it
+
+
+def _attribute(owner: object, name: str) -> _Setting:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+# Process-wide settings that change results, and that a model may set for its forward pass alone.
+_SETTINGS: tuple[_Setting, ...] = (
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    _attribute(torch.backends.cuda.matmul, "fp32_precision"),
+    _attribute(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    _attribute(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    _attribute(torch.backends.mkldnn, "enabled"),
+    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
+)
+
+
+class _View(NamedTuple):
+    """A tensor argument. Its storage is kept alive, or else made again from an origin."""
+
+    source: Storage | Origin
+    dtype: torch.dtype
+    offset: int
+    size: torch.Size
+    stride: tuple[int, ...]
+
+
+class Captured(NamedTuple):
+    """An operator with all that its result depends on."""
+
+    op: Operator
+    args: list[Any]
+    kwargs: dict[str, Any]
+    random_state: torch.Tensor | None
+    settings: list[Any]
+    sources: set[StorageRecord]  # of its inputs, and of the calls that make those
+
+
+class Origin(NamedTuple):
+    """How to make a storage again."""
+
+    call: Captured
+    leaf: int  # which of the call's results
+
+
+class _Uncapturable(Exception):
+    """An argument could change unseen."""
+
+
+class Recomputer:
+    """Owns the origins of storages, and the set of those that an origin relies on."""
+
+    def __init__(self, memory: MemoryManager) -> None:
+        self._counters = memory.counters
+        self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
+        self.origins: dict[StorageRecord, Origin] = {}
+        self.sources: set[StorageRecord] = set()  # before one is written, `before_write` must run
+        self._residency.on_death.append(self._forget)
+        memory.recompute = self._restore
+
+    def capture(self, call: Call, kept: Container[int]) -> Captured | None:
+        """Notes a call that is about to run. Inputs whose slot is in `kept` are its sources."""
+        op = call.op
+        if not op.replayable or call.flags & SCOPED:
+            return None
+        args, kwargs = call.arguments
+        sources: set[StorageRecord] = set()
+        try:
+            positional, named = self._template((args, tuple(kwargs.values())), kept, sources)
+        except _Uncapturable:
+            return None
+        self._rely_on(sources)
+        random_state = self._device.rng_state() if op.random else None
+        settings = [read() for read, _ in _SETTINGS]
+        return Captured(
+            op, positional, dict(zip(kwargs, named, strict=True)), random_state, settings, sources
+        )
+
+    def attach(self, call: Captured, result: Any, outputs: list[StorageRecord]) -> None:
+        for index, leaf in enumerate(tree_leaves(result)):
+            for record in self._registry.gather([leaf]):
+                # Composite operators such as `tensor_split` read indices and lengths without an operator.
+                if record in outputs and leaf.dtype != torch.int64:
+                    self._rely_on({record})
+                    self.origins[record] = Origin(call, index)
+
+    def allocate_on_first_use(self, empty: Call) -> torch.Tensor:
+        """Answers `torch.empty` or a relative with a dropped tensor, whose recipe is to allocate it."""
+        args, kwargs = empty.arguments
+        like = empty.op.kernel(*args, **kwargs | {"device": torch.device("meta")})
+        options = {"dtype": like.dtype, "device": self._registry.device}
+        storage, record = self._residency.track_dropped(storage_of(like).nbytes())
+        allocate = Operator.named("aten::empty_strided")
+        settings = [read() for read, _ in _SETTINGS]
+        call = Captured(allocate, [list(like.shape), list(like.stride())], options, None, settings, set())
+        self.origins[record] = Origin(call, 0)
+        return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
+
+    def drop(self, record: StorageRecord) -> None:
+        if record in self.origins:
+            self._residency.drop(record)
+
+    def keep(self, record: StorageRecord) -> None:
+        """Recomputes the storage if it was dropped, and sees to it that it is not dropped again."""
+        if record.state == DROPPED:
+            self._restore(record)
+        self.origins.pop(record, None)
+
+    def before_write(self, records: list[StorageRecord]) -> None:
+        if records and (changing := self.sources.intersection(records)):
+            for record, origin in list(self.origins.items()):
+                if record in changing or not changing.isdisjoint(origin.call.sources):
+                    self.keep(record)
+            self.sources -= changing
+
+    def restore_all(self) -> None:
+        """Ends every recipe. An empty tensor that was never used relies on nothing, and stays as it is."""
+        for record in [record for record in self.origins if record in self.sources]:
+            self.keep(record)
+        self.sources.clear()
+
+    def _restore(self, record: StorageRecord) -> None:
+        """With the other results of its call that were dropped."""
+        if record() is None:
+            return
+        call, made = self.origins[record].call, dict[int, list[Any]]()
+        self._evaluate(self.origins[record], made)
+        results = made[id(call)]
+        together = self.origins.items() if len(results) > 1 else [(record, self.origins[record])]
+        for result, origin in [
+            pair for pair in together if pair[1].call is call and pair[0].state == DROPPED
+        ]:
+            if (alive := result()) is not None:
+                self._residency.refill(result, storage_of(results[origin.leaf]))
+                del self.origins[result]
+                self._counters.recomputed_bytes += alive.nbytes()
+
+    def _rely_on(self, records: set[StorageRecord]) -> None:
+        for record in records:
+            record.watch()
+        self.sources |= records
+
+    def _forget(self, record: StorageRecord) -> None:
+        self.origins.pop(record, None)
+        self.sources.discard(record)
+
+    def _template(self, value: Any, kept: Container[int], sources: set[StorageRecord]) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [self._template(item, kept, sources) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if (
+            value.layout != torch.strided
+            or value.is_conj()
+            or value.is_neg()
+            or value.is_nested
+            or value.is_quantized
+        ):
+            raise _Uncapturable
+        storage = storage_of(value)
+        record = self._registry.find(storage)
+        if record is None or record.pins:  # it could change unseen
+            raise _Uncapturable
+        source: Storage | Origin
+        if record.offloadable or record in self.origins:
+            sources.add(record)
+        if record in self.origins and record.slot not in kept:
+            source = self.origins[record]
+            sources |= source.call.sources
+        elif record.offloadable:
+            source = storage
+        elif record.size <= _LARGEST_COPIED_SOURCE:  # an array, a pointer or another thread may write to it
+            source, _ = self._residency.copy_of(storage)
+        else:
+            raise _Uncapturable
+        return _View(source, value.dtype, int(value.storage_offset()), value.shape, value.stride())
+
+    def _evaluate(self, origin: Origin, made: dict[int, list[Any]]) -> Storage:
+        call = origin.call
+        if id(call) not in made:
+            args = self._build(call.args, made)
+            kwargs = {name: self._build(value, made) for name, value in call.kwargs.items()}
+            with self._as_it_was(call):
+                made[id(call)] = tree_leaves(replayed(partial(call.op.kernel, *args, **kwargs)))
+        return storage_of(made[id(call)][origin.leaf])
+
+    def _build(self, value: Any, made: dict[int, list[Any]]) -> Any:
+        if isinstance(value, list):
+            return [self._build(item, made) for item in value]
+        if not isinstance(value, _View):
+            return value
+        storage = self._evaluate(value.source, made) if isinstance(value.source, Origin) else value.source
+        tensor = torch.empty(0, dtype=value.dtype, device=storage.device)
+        return tensor.set_(storage, value.offset, value.size, value.stride)
+
+    @contextmanager
+    def _as_it_was(self, call: Captured) -> Iterator[None]:
+        device = self._device
+        undo = [
+            (write, now, then)
+            for (read, write), then in zip(_SETTINGS, call.settings, strict=True)
+            if (now := read()) != then
+        ]
+        if call.random_state is not None:
+            undo.append((device.set_rng_state, device.rng_state(), call.random_state))
+        try:
+            for write, _, then in undo:
+                write(then)
+            yield
+        finally:
+            for write, now, _ in undo:
+                write(now)

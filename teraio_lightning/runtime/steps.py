@@ -1,0 +1,226 @@
+"""Counts batches and steps, measures them, and tells the user of each new plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.backends.store import Traffic
+from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.gate.shared import shared
+from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.memory.shortage import BatchSize
+from teraio_lightning.planner.measurement import Measurement
+from teraio_lightning.planner.plan import Plan
+from teraio_lightning.planner.summary import explain, summarise
+from teraio_lightning.planner.trace import Trace
+from teraio_lightning.runtime.controller import StepController
+from teraio_lightning.runtime.executor import Executor
+from teraio_lightning.runtime.feedback import Feedback
+from teraio_lightning.runtime.meter import Meter
+from teraio_lightning.runtime.plan_cache import PlanCache, describe_job
+from teraio_lightning.runtime.plan_maker import PlanMaker
+from teraio_lightning.runtime.recorder import Recorder
+
+_LONGEST_STEP = 1024  # batches; ends the trace of a loop that never steps its optimizers
+
+
+class Stats(NamedTuple):
+    """The run so far. Sizes are bytes."""
+
+    budget: int
+    usable: int  # by tracked tensors
+    peak: int
+    traffic: Traffic
+    unplanned_fetches: int
+    recomputed: int
+    early_slices: int
+    steps: int
+    trace: Trace | None  # of a training step
+    plan: Plan | None
+    measured: Measurement | None  # the last typical step under that plan
+
+
+class Steps:
+    """Its caller holds the gate's lock, except for `end_microbatch` and `stats`."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        config: TeraIOConfig,
+        rank: tuple[int, int],
+        adopt: Callable[[], None],
+        modules: Iterable[torch.nn.Module],
+        optimizers: Iterable[torch.optim.Optimizer],
+        log: Callable[[str], object],
+        warn: Callable[[str], object],
+    ) -> None:
+        """`rank` is this process's number and the world's size. `adopt` labels the model's tensors."""
+        memory = self._memory = executor.memory
+        self._executor, self._config, self._world_size, self._log = executor, config, rank[1], log
+        self._modules, self._optimizers = modules, optimizers
+        self._planner = PlanMaker(memory, log, config)
+        self.plan_file = PlanCache(config, rank[0], memory.device.describe(), memory.budget.total, warn)
+        self._controller = StepController(
+            executor.step,
+            memory,
+            executor.recomputer,
+            lambda: Recorder(memory, adopt, distributed=rank[1] > 1),
+            self._planner,
+        )
+        self._training = self._controller.training
+        self._meter, self._feedback = Meter(memory, config.write_cap), Feedback()
+        self.on_step: list[Callable[[Measurement], None]] = []
+        self.has_updated = False  # whether an optimizer has stepped in the running batch
+        self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
+        self._measured: Measurement | None = None
+        self._stopped = False
+
+    def start_microbatch(
+        self,
+        batch: Any,
+        *,
+        window: int = 1,
+        first: bool = False,
+        last: bool | None = None,
+        precision: str = "",
+        clips: bool = False,
+    ) -> None:
+        """A step usually has `window` batches; `first` and `last` say where this one is known to stand.
+
+        `precision` and `clips` only tell stored plans apart.
+        """
+        self._index, self._window, self.has_updated = 0 if first else self._index, window, False
+        self._executor.step.batch = BatchSize.of(batch)
+        if not self.plan_file.fingerprint:
+            self._follow_stored_plan(batch, (precision, window, clips, self._world_size))
+        if self._index == 0:
+            self._meter.start()
+            if self._training.plan is None and (self._training.steps + 1).bit_count() == 1:
+                self._log(f"profiling step {self._training.steps + 1}")
+        self._controller.start_training_batch(self._index, last=last, window=window)
+        more_batches = self._index + 1 < window if last is None else not last
+        self._executor.casts.start_batch(active=self._memory.residency.offloading, more_batches=more_batches)
+
+    def end_microbatch(
+        self,
+        *,
+        ends_step: bool | None = None,
+        shortest: int = 1,
+        may_freeze: bool | None = None,
+        number: int | None = None,
+    ) -> None:
+        """A step of fewer than `shortest` batches is not planned for. Users know this one by `number`."""
+        exclusively, measured = self._memory.exclusively, None
+        exclusively(self._end_batch)
+        self._index += 1
+        typical = self._index >= shortest
+        if (self.has_updated if ends_step is None else ends_step) or self._index >= max(
+            _LONGEST_STEP, self._window
+        ):
+            self._index = 0
+            self._meter.pace()
+            measured = exclusively(self._meter.stop)
+            self._measured = measured if typical else self._measured
+            for listener in self.on_step:
+                listener(measured)
+        if may_freeze is None:
+            may_freeze = self._training.steps + 1 >= (self._config.profile_steps or 0)
+        exclusively(self._end_training_batch, measured, typical, may_freeze, number)
+
+    def start_evaluation(self, batch: Any, kind: Hashable) -> None:
+        """Starts a batch without training. Each `kind` gets a plan of its own."""
+        self._executor.step.batch = BatchSize.of(batch)
+        self._controller.start_evaluation_batch(kind)
+
+    def end_evaluation(self) -> None:
+        self._end_batch()
+        self._controller.end_evaluation_batch()
+
+    def stop(self) -> None:
+        self._controller.stop()
+        self._executor.step.batch, shared.casting = None, False
+        stopped, self._stopped = self._stopped, True
+        if self._measured and self._training.trace and self._training.plan and not stopped:
+            self.plan_file.save(self._training.trace, self._training.plan, self._measured)
+            self._explain(self._feedback.untold())
+
+    def stats(self) -> Stats:
+        counters, training, budget = self._memory.counters, self._training, self._memory.budget
+        return Stats(
+            budget.total,
+            budget.limit,
+            max(counters.peak, shared.peak),
+            self._memory.store.traffic(),
+            counters.unplanned_fetches,
+            counters.recomputed_bytes,
+            counters.early_slices,
+            training.steps,
+            training.trace,
+            training.plan,
+            self._measured,
+        )
+
+    def _end_batch(self) -> None:
+        try:
+            self._executor.check_budget()
+        finally:
+            self._executor.step.batch = None
+
+    def _end_training_batch(
+        self, step: Measurement | None, typical: bool, may_freeze: bool, number: int | None
+    ) -> None:
+        training, ends_step = self._training, step is not None
+        if ends_step:
+            self._memory.verify(wait=False)
+        self._executor.casts.end_batch(ends_step=ends_step)
+        frozen = self._controller.end_training_batch(
+            ends_step=ends_step, typical=typical, may_freeze=may_freeze
+        )
+        if step and typical and not frozen:
+            frozen = self._learn_from(step)
+        if frozen and training.trace and training.plan:
+            self._measured = None
+            self._announce(training.plan, f"plan frozen after step {number or training.steps}")
+            self.plan_file.save(training.trace, training.plan)
+
+    def _learn_from(self, step: Measurement) -> bool:
+        """Returns whether that gave a new plan."""
+        training = self._training
+        if not (training.plan and (training.plan.moves or training.plan.recipes)):
+            return False
+        self._explain(self._feedback.note(training.plan, step))
+        if rates := self._feedback.take_rates():
+            self._planner.rates |= rates
+            training.plan_again()
+        return bool(rates)
+
+    def _explain(self, step: Measurement | None) -> None:
+        if step and (plan := self._training.plan):
+            disk_space = sum(file.drive.size for file in self._memory.store.files)
+            self._log("\n  ".join(explain(plan, step, disk_space)))
+
+    def _follow_stored_plan(self, batch: Any, settings: object) -> None:
+        file = self.plan_file
+        file.load()
+        file.identify(describe_job(list(self._modules), self._optimizers, batch, settings))
+        shared.slice_size = int(file.budget * SLICE)
+        stored, file.stored = file.stored, None
+        if stored is None:
+            return
+        if stored.fingerprint != file.fingerprint:
+            self._log("the stored plan is for another model, batch or setting, and will be replaced.")
+            return
+        trace = stored.trace
+        file.save(trace, plan := self._planner.plan(trace, "the stored trace"))
+        named = {record.label: record for record in self._memory.registry.all() if record.label}
+        self._training.follow(trace, plan, [named.pop((t.kind, t.name), None) for t in trace.tensors])
+        self._announce(plan, "profiling skipped, using the stored trace")
+
+    def _announce(self, plan: Plan, headline: str) -> None:
+        store = self._memory.store
+        paths = zip(store.files, store.paths, strict=True) if plan.moves else ()
+        lines = [f"{file.drive.directory}: {path}" for file, path in paths]
+        self._log("\n  ".join([headline, *summarise(plan, self._memory.budget.total), *lines]))

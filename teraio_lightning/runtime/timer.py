@@ -1,0 +1,72 @@
+"""Times operators as they would run with unlimited memory and without a recorder."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+from typing import Any, NamedTuple
+
+from teraio_lightning.backends import Device
+
+# Between operators a rank may be waiting for another, which is not compute.
+_LONGEST_SHARED_GAP = 1e-3
+_SHORTEST_OP = 1e-6
+_UNTIMED_OPS = 4096  # bounds the device events that are alive at once
+_LAUNCH_SECONDS = 2e-5  # of the host, for one kernel and the fast path
+_LAUNCH_QUEUE = 1024  # kernels that the host can be ahead
+
+
+class Stamps(NamedTuple):
+    """Points of the device's work around one operator, and the host's time since the operator before."""
+
+    arrival: Any
+    start: Any  # after all waiting for memory and inputs
+    end: Any
+    host_gap: float
+    synchronised: bool  # the host waited for it
+    behind_copies: bool  # which were queued on the link as it began
+
+
+class OperatorTimer:
+    """Owns the stamps that have not been read yet, and a model of the host running ahead of the device.
+
+    An operator's time includes the gap after it, in which kernels that are no operators may run.
+    """
+
+    def __init__(self, device: Device, *, distributed: bool) -> None:
+        self._device, self._longest_gap = device, _LONGEST_SHARED_GAP if distributed else inf
+        self._unread: deque[tuple[Stamps, bool]] = deque()  # and whether the gap before it counts
+        self._paused = True
+        self._seconds: list[float] = []
+        self._launched = 0.0
+        self._finished = deque([0.0], _LAUNCH_QUEUE)
+
+    def pause(self) -> None:
+        """The time until the next operator is not the step's own."""
+        self._paused = True
+
+    def add(self, stamps: Stamps) -> None:
+        self._unread.append((stamps, not self._paused))
+        self._paused = False
+        if len(self._unread) > _UNTIMED_OPS:
+            self._read_one()
+
+    def finish(self) -> list[float]:
+        while self._unread:
+            self._read_one()
+        return self._seconds
+
+    def _read_one(self) -> None:
+        between, (stamps, counts) = self._device.seconds_between, self._unread.popleft()
+        seconds = max(between(stamps.start, stamps.end), _SHORTEST_OP)
+        if stamps.synchronised and stamps.behind_copies:  # what `item` and its like waited for was ours
+            seconds = min(seconds, _LAUNCH_SECONDS)
+        if self._unread and self._unread[0][1]:
+            seconds += min(between(stamps.end, self._unread[0][0].arrival), self._longest_gap)
+        if self._device.runs_ahead:
+            gap = min(stamps.host_gap, self._longest_gap) if counts else 0.0
+            self._launched = max(self._launched + gap + _LAUNCH_SECONDS, self._finished[0])
+            seconds += max(self._launched - self._finished[-1], 0)
+            self._finished.append(self._finished[-1] + seconds)
+            self._launched = self._finished[-1] if stamps.synchronised else self._launched
+        self._seconds.append(seconds)

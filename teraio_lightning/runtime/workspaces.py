@@ -1,0 +1,113 @@
+"""Prepares a kernel for a capped allocator: room for its workspace, and a way to repeat it if it is refused.
+
+A workspace is what a kernel allocates and frees again, such as cuDNN's or a compiled region's intermediates.
+The gate does not see it, so it is read off the allocator's counters when an operator first has its sizes.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from teraio_lightning.backends.cuda_allocator import LARGEST_SMALL_BLOCK
+from teraio_lightning.gate.shared import shared
+from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.runtime.call import Call
+from teraio_lightning.torch_private import tree_leaves
+
+_UNKNOWN_WORKSPACE = 4  # times an operator's tensors: what is cleared for one that must not run out
+_MOST_SIGNATURES = 1 << 16
+
+
+class Workspaces:
+    """Owns what is known of each operator's workspace."""
+
+    def __init__(self, memory: MemoryManager) -> None:
+        assert memory.device.allocator is not None
+        self._memory, self._device, self._allocator = memory, memory.device, memory.device.allocator
+        self._known: dict[tuple[str, int, int], int] = {}  # by name, and the bytes of inputs and results
+        self._largest: dict[str, int] = {}
+
+    def prepare(self, call: Call, *, planned: bool) -> None:
+        """The inputs are resident, and the results have room. A `planned` call knows its workspace."""
+        memory, op, growth = self._memory, call.op, call.growth
+        if op.library:  # the operators inside it get room for themselves
+            return
+        known = self._known.get((op.name, call.given, growth))
+        is_new = known is None and (op.needs_headroom or not planned)
+        workspace = call.workspace = call.workspace if known is None else known
+        if is_new:
+            workspace = self._largest.get(op.name, 0)
+            if op.needs_headroom:
+                workspace = max(workspace, min(_UNKNOWN_WORKSPACE * (call.given + growth), shared.limit // 2))
+        if workspace:
+            workspace = memory.try_to_make_room(growth + workspace) - growth
+        if growth + workspace > LARGEST_SMALL_BLOCK:
+            memory.before_allocation(growth + max(workspace, 0))
+        if op.builtin and (op.random or not op.repeatable):
+            call.undo = self._undoing(call, is_new)
+        if is_new or op.hides_oom:
+            self.start_measuring(call)
+
+    def start_measuring(self, call: Call) -> None:
+        call.counters = self._allocator.stats()
+
+    def measure(self, call: Call) -> None:
+        op, before, after = call.op, call.counters, self._allocator.stats()
+        signature = op.name, call.given, call.growth
+        # Resetting the peak would tell more, but the user may be reading it.
+        workspace = min(
+            after.ever_freed - before.ever_freed,
+            after.ever_allocated - before.ever_allocated,
+            after.peak - after.active,
+        )
+        searching = op.hides_oom and torch.backends.cudnn.benchmark  # which takes all memory, once
+        if workspace <= LARGEST_SMALL_BLOCK or (searching and signature not in self._known):
+            workspace = 0
+        if len(self._known) == _MOST_SIGNATURES:
+            self._known.clear()
+        call.workspace = self._known[signature] = max(workspace, self._known.get(signature, 0))
+        self._largest[op.name] = max(call.workspace, self._largest.get(op.name, 0))
+        if after.ooms > before.ooms and not searching:
+            warnings.warn(
+                f"{op.name} was refused memory and went on without it. cuDNN then picks another algorithm, "
+                "so results may differ from stock Lightning's in their last bits. Raise memory_budget.",
+                stacklevel=2,
+            )
+
+    def _undoing(self, call: Call, is_new: bool) -> Callable[[], object] | None:
+        """Returns what takes back an attempt that was refused halfway, or None if nothing can."""
+        op, steps = call.op, list[Callable[[], object]]()
+        if op.per_tensor:
+            return None
+        args, kwargs = call.arguments
+        if not op.repeatable:
+            values = (*args, *map(kwargs.get, op.keywords))
+            written = [
+                leaf for leaf in tree_leaves([values[at] for at in op.written]) if isinstance(leaf, Tensor)
+            ]
+            if any(tensor.layout != torch.strided for tensor in written):
+                return None
+            # Large tensors are copied only until the workspace is known, since there is then room for it.
+            if not is_new and sum(tensor.nbytes for tensor in written) > LARGEST_SMALL_BLOCK:
+                return None
+            try:
+                steps += [partial(_put_back, tensor, tensor.clone()) for tensor in written]
+            except torch.OutOfMemoryError:
+                return None
+        if op.random:
+            steps.append(partial(self._device.set_rng_state, self._device.rng_state()))
+            for generator in (
+                value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)
+            ):
+                steps.append(partial(generator.set_state, generator.get_state()))
+        return lambda: [step() for step in steps]
+
+
+def _put_back(tensor: Tensor, copy: Tensor) -> None:
+    if tensor.shape == copy.shape:  # otherwise it is an `out` argument, and was resized
+        tensor.copy_(copy)

@@ -1,0 +1,382 @@
+"""The lifecycle of offloading, which every entry point shares: start, batch, step, close.
+
+    session = Session(config, device)
+    session.register(model)
+    for batch in batches:
+        with session.microbatch(batch):
+            model(batch).backward()
+            optimizer.step()
+    session.close()
+
+A session outlives `close` for as long as any tensor needs it. So a teardown that is interrupted, or that
+never comes before the process exits, leaves a model that can still be read and saved.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+
+from teraio_lightning.backends import open_device
+from teraio_lightning.backends.cpu import free_host_memory
+from teraio_lightning.backends.integrity import guard_storage
+from teraio_lightning.backends.store import Store
+from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
+from teraio_lightning.errors import OffloadError
+from teraio_lightning.gate import library as gate
+from teraio_lightning.gate.shared import EVICTED, FETCHING, FIRST_USE, shared
+from teraio_lightning.intercept.guards import Guards
+from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offload
+from teraio_lightning.intercept.pointers import refuse_unseen_optimizer
+from teraio_lightning.intercept.signals import Signals
+from teraio_lightning.memory.adoption import adopt, named_state
+from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.registry import storages_in
+from teraio_lightning.memory.teardown import Teardown
+from teraio_lightning.runtime.early_update import EarlyUpdate
+from teraio_lightning.runtime.executor import Executor
+from teraio_lightning.runtime.steps import Stats, Steps
+from teraio_lightning.runtime.updates import Updates, restore_groups
+from teraio_lightning.torch_private import version_of
+from teraio_lightning.units import format_size
+
+
+class Rank(NamedTuple):
+    """This process's place in the job."""
+
+    number: int = 0
+    world_size: int = 1
+    local: int = 0
+    local_count: int = 1
+
+    @classmethod
+    def from_launcher(cls) -> Rank:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        number = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", 0))
+        size = torch.distributed.get_world_size() if distributed else int(os.environ.get("WORLD_SIZE", 1))
+        count = int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size)))
+        return cls(number, size, max(int(os.environ.get("LOCAL_RANK", number % count)), 0), count)
+
+
+class Session:
+    """Owns one run of offloading. A process has one at a time."""
+
+    current: ClassVar[Session | None] = None
+
+    # Once the device is known
+    store: Store
+    memory: MemoryManager
+    executor: Executor
+    steps: Steps
+
+    def __init__(
+        self,
+        config: TeraIOConfig,
+        device: torch.device | None,
+        rank: Rank | None = None,
+        *,
+        occupied: int = 0,
+        log: Callable[[str], object] = str,
+        warn: Callable[[str], object] = warnings.warn,
+        all_or_none: bool = False,
+    ) -> None:
+        """Without a `device`, it serves the first GPU that an operator uses. Asking CUDA now would fix that.
+
+        `occupied` is what the model already takes, which counts as free for it. For `all_or_none`, see
+        `Teardown.run`.
+        """
+        Session.make_way()
+        assert Session.current is None, "each entry point has its own message for this"
+        gate.load()
+        self.config, self.thread, self._rank, self._log, self._warn = (
+            config,
+            threading.get_ident(),
+            rank,
+            log,
+            warn,
+        )
+        self._occupied, self._all_or_none = occupied, all_or_none
+        self.is_open = False  # whether the device is known
+        self.gives_way: Callable[[], bool] = bool  # whether another session may close this one
+        self.on_update: Callable[[torch.optim.Optimizer], None] = lambda _: None
+        self.on_end: Callable[[], None] = lambda: None  # called once, when training is over
+        self._modules: WeakKeyDictionary[torch.nn.Module, None] = WeakKeyDictionary()
+        self._optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
+        self.updates = Updates(self._before_update, self._after_update)
+        self.signals, self._loading = Signals(self.updates.is_updating), Loading(self._scratch, self._device)
+        self._guards: Guards | None = None
+        self._final_stats: Stats | None = None
+        self._installed = ExitStack()
+        Session.current, gate.handlers.wake, gate.handlers.idle = self, self._wake, self._on_idle
+        try:
+            gate.locked(gate.native.start)
+            for part in (self.signals, self.updates, self._loading):
+                self._installed.enter_context(part.installed())
+            if device:
+                self.open(device)
+        except BaseException:
+            self._release()
+            raise
+
+    @classmethod
+    def make_way(cls) -> None:
+        """Closes the present session if it is only there for tensors that outlived it."""
+        if (session := cls.current) and session.gives_way():
+            session.close(for_good=True)
+
+    def open(self, device: torch.device) -> None:
+        gate.locked(self._open, device)
+
+    def register(
+        self, module: torch.nn.Module | None, optimizers: Iterable[torch.optim.Optimizer] = ()
+    ) -> None:
+        """Takes charge of their tensors, and names them in reports. Call it again once they have new ones."""
+        if module is not None:
+            self._modules[module] = None
+        self._optimizers.update(dict.fromkeys(optimizers))
+        if self._optimizers:
+            self.steps.plan_file.load()  # so that a damaged file is reported before training
+        self.memory.exclusively(self._adopt)
+
+    @contextmanager
+    def microbatch(self, batch: Any, **options: Any) -> Iterator[None]:
+        """Surrounds one training batch, with the optimizer's step that follows it if one does."""
+        self.start_microbatch(batch, **options)
+        yield
+        self.end_microbatch()
+
+    def start_microbatch(self, batch: Any, **options: Any) -> None:
+        """For the options of this and the next three, see `Steps`."""
+        self.signals.run_waiting(between_batches=True)
+        if self._loading.has_spilled:
+            self.register(None)
+        self.memory.exclusively(partial(self.steps.start_microbatch, batch, **options))
+
+    def end_microbatch(self, **options: Any) -> None:
+        self.updates.discard_early_results()
+        self.steps.end_microbatch(**options)
+
+    def start_evaluation(self, batch: Any, kind: Hashable) -> None:
+        self.signals.run_waiting(between_batches=True)
+        self.memory.exclusively(self.steps.start_evaluation, batch, kind)
+
+    def end_evaluation(self) -> None:
+        self.memory.exclusively(self.steps.end_evaluation)
+
+    def check_budget(self) -> None:
+        """Raises if an operator has exceeded the budget. Within a marked batch, that happens at once."""
+        self.memory.exclusively(self.executor.check_budget)
+
+    @property
+    def stats(self) -> Stats:
+        return self._final_stats or self.steps.stats()
+
+    def close(self, *, for_good: bool = False) -> None:
+        """Makes all tensors ordinary, and then lets go of everything. It may be called again if it fails.
+
+        For `for_good`, see `Teardown.run`.
+        """
+        if Session.current is not self:
+            return
+        try:
+            self._end_training()
+        finally:
+            if not self.is_open or self.memory.exclusively(self._tear_down, for_good):
+                self._release()
+            self.signals.run_waiting(between_batches=True)
+
+    def refuse_saving(self) -> None:
+        """After a loss, for a closed model: it cannot be saved until it has been loaded again."""
+        for _, _, tensor in named_state(list(self._modules), list(self._optimizers)):
+            for storage in storages_in(tensor):
+                guard_storage(storage, partial(_has_changed, weakref.ref(tensor), version_of(tensor)))
+
+    def _open(self, device: torch.device) -> None:
+        rank = self._rank = self._rank or Rank.from_launcher()
+        self.store = _open_store(self.config, device, rank, self._log)
+        self._installed.callback(self.store.close)
+        processor = self.store.device
+        budget = resolve(self.config.memory_budget, processor.free_memory(rank.local_count) + self._occupied)
+        self._installed.callback(processor.stop)
+        processor.start(budget)
+        if processor.reads_host:
+            gate.native.use_cpu_cache()
+        self.memory = MemoryManager(self.store, budget, self.config.min_tensor_size)
+        self.executor = Executor(self.memory)
+        self.executor.models, self.executor.step.is_updating = self._modules, self.updates.is_updating
+        self.steps = Steps(
+            self.executor,
+            self.config,
+            rank[:2],
+            self._adopt,
+            self._modules,
+            self._optimizers,
+            self._log,
+            self._warn,
+        )
+        self.updates.early = EarlyUpdate(self.executor) if rank.world_size == 1 else None
+        self._guards = Guards(self.executor)
+        self._installed.enter_context(self._guards.installed())
+        self.is_open = True
+        self.memory.check_device()
+
+    def _wake(self, reason: int, facts: int, flags: int, records: list[int], written: list[int]) -> int:
+        if reason == FIRST_USE:  # `flags` is the GPU's index
+            self._open(torch.device("cuda", torch.cuda.current_device() if flags < 0 else flags))
+            return 0
+        return self.memory.recovering(self.executor.wake, reason, facts, flags, records, written)
+
+    def _on_idle(self) -> None:
+        if self._guards:
+            self._guards.pointers.returns += 1
+        self.signals.run_waiting()
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            refuse_accelerates_offload(self._modules, optimizer)
+            refuse_unseen_optimizer(optimizer)
+        # While recording, this names the gradients, which the step's end may no longer see.
+        if optimizer not in self._optimizers or shared.recording or self._loading.has_spilled:
+            self.register(None, [optimizer])
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self.steps.has_updated = True
+        self.on_update(optimizer)
+        self.signals.run_waiting()
+
+    def _adopt(self) -> None:
+        self._loading.has_spilled = False
+        adopt(self.memory, named_state(list(self._modules), list(self._optimizers)))
+
+    def _device(self) -> torch.device:
+        if self.is_open:
+            return self.memory.registry.device
+        return torch.device("cuda", torch.cuda.current_device())
+
+    def _scratch(self) -> Path:
+        directory = self.config.directories((self._rank or Rank.from_launcher()).local)[0]
+        directory.mkdir(parents=True, exist_ok=True)
+        return directory
+
+    def _end_training(self) -> None:
+        """From here on the session only fetches and evicts on demand."""
+        self.gives_way = lambda: True
+        on_end, self.on_end = self.on_end, lambda: None
+        try:
+            on_end()
+        finally:
+            if self.is_open:
+                self.memory.exclusively(self.steps.stop)
+
+    def _tear_down(self, for_good: bool) -> bool:
+        for optimizer in list(self._optimizers):
+            restore_groups(optimizer)  # in case its step has raised
+        self.updates.discard_early_results()
+        self.executor.casts.clear()
+        self.memory.residency.write_failure = None
+        with suppress(OffloadError):  # `memory.loss` has it
+            self.executor.recomputer.restore_all()
+        self._final_stats = self.steps.stats()
+        state = (tensor for _, _, tensor in named_state(list(self._modules), list(self._optimizers)))
+        done = Teardown(self.memory, self._log).run(state, all_or_none=self._all_or_none, for_good=for_good)
+        self._final_stats = self._final_stats._replace(traffic=self.store.traffic())
+        self.is_open = not done
+        return done
+
+    def _release(self) -> None:
+        gate.locked(self._stop_gate)
+        Session.current = None
+
+    def _stop_gate(self) -> None:
+        gate.native.stop()
+        gate.handlers.wake = None
+        self._installed.close()
+
+
+def _open_store(
+    config: TeraIOConfig, device: torch.device, rank: Rank, log: Callable[[str], object]
+) -> Store:
+    processor, free = open_device(device), free_host_memory() // rank.local_count
+    default = 0 if processor.reads_host else DEFAULT_HOST_SHARE
+    others = (other for other in range(rank.local_count) if other != rank.local)
+    store = Store(
+        processor,
+        config.directories(rank.local),
+        host_memory=resolve(default if config.host_memory is None else config.host_memory, free),
+        bandwidth=config.ssd_bandwidth,
+        backend=config.backend,
+        checksums=config.checksums,
+        on_calibration=lambda directory: log(f"measuring the drive under {directory}"),
+        shared_with=[directory for other in others for directory in config.directories(other)],
+    )
+    if store.host.capacity > free:
+        warnings.warn(
+            f"host_memory is {format_size(store.host.capacity)}, but this rank has only "
+            f"{format_size(free)} of free RAM. If the tier fills, the kernel ends the job.",
+            stacklevel=3,
+        )
+    return store
+
+
+def _has_changed(tensor: Callable[[], torch.Tensor | None], version: int) -> bool:
+    return (alive := tensor()) is not None and version_of(alive) != version
+
+
+@atexit.register
+def _at_exit() -> None:
+    """Later exit handlers may still use the model, so the session stays, and does without its threads."""
+    if session := Session.current:
+        try:
+            session._end_training()
+        finally:
+            if session.is_open:
+                session.memory.exclusively(session.store.threads.close)
+
+
+def _open_on_cpu() -> Session | None:
+    """A forked child cannot use its parent's GPU, so only on the CPU can it read offloaded tensors."""
+    session = Session.current
+    return session if session and session.is_open and session.memory.device.reads_host else None
+
+
+_inherited: list[Session] = []  # a child lacks the pinned parts of their memory, and so must not free it
+
+
+def _after_fork_in_child() -> None:
+    if gate.load.cache_info().currsize:
+        gate.native.after_fork()
+    if session := _open_on_cpu():
+        for record in list(session.memory.registry.wrapped.values()):
+            away = record.state in (EVICTED, FETCHING) and not record.host_copy
+            if away and record.ssd_copy and (storage := record()) is not None:
+                session.store.guard(storage, record.ssd_copy)
+    if session := Session.current:
+        _inherited.append(session)
+        Session.current = None
+        session.signals.forget_waiting()
+
+
+def _before_fork() -> None:
+    if session := _open_on_cpu():
+        session.store.forks.before_fork()
+
+
+def _after_fork_in_parent() -> None:
+    if session := _open_on_cpu():
+        session.store.forks.after_fork_in_parent()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)

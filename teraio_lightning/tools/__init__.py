@@ -1,0 +1,1 @@
+"""What works without training: the `teraio` command, estimates, the doctor and export."""

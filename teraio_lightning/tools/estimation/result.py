@@ -1,0 +1,115 @@
+"""What an estimate found, as numbers and as text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
+from teraio_lightning.planner.files import StoredPlan, save_plan
+from teraio_lightning.planner.summary import describe_wear, summarise
+from teraio_lightning.tools.estimation.advice import Advice, Adviser, Change
+from teraio_lightning.tools.estimation.job import Job
+from teraio_lightning.units import format_size
+
+_HOPELESS = 0.25  # of ideal speed
+_UNITS_OF_TIME = (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Simulated figures for one GPU. `str` gives them as text, with the advice."""
+
+    fits: bool
+    demand: int  # bytes, without offloading
+    step_seconds: float
+    share_of_ideal: float
+    terabytes_written_a_day: float
+    tokens_per_second: float | None  # of all GPUs together; None if the batch has no tokens
+    _stored: StoredPlan = field(repr=False)
+    _job: Job = field(repr=False)
+    _recompute: bool = field(repr=False)
+    _tokens: int = field(repr=False)  # to train on
+    _endurance: float = field(repr=False)  # terabytes
+
+    @cached_property
+    def what_if(self) -> dict[str, float]:
+        """The share of ideal speed with more SSDs, more RAM or a larger step."""
+        return {text: min(self.share_of_ideal * gain, 1) for text, gain in self._adviser.what_if().items()}
+
+    def save(self, path: str | Path) -> None:
+        """Writes the file that `teraio report` reads."""
+        save_plan(Path(path).expanduser(), self._stored)
+
+    def __str__(self) -> str:
+        return f"{describe(self)}\n{describe_advice(self)}"
+
+    @cached_property
+    def _adviser(self) -> Adviser:
+        seconds, machine = self.step_seconds if self.fits else inf, self._stored.plan.machine
+        return Adviser(self._job, machine, self.demand, seconds, recompute=self._recompute)
+
+    @cached_property
+    def _advice(self) -> Advice:
+        return self._adviser.advise()
+
+
+def describe(result: Estimate) -> str:
+    plan, budget = result._stored.plan, result._stored.budget
+    if not result.fits:
+        needed = format_size(plan.prediction.peak / (1 - FRAGMENTATION))
+        return f"Does not fit: one operator needs a budget of {needed}, not {format_size(budget)}."
+    speed, share = f"{result.step_seconds:,.3g} s a step", f"{result.share_of_ideal:.0%} of ideal speed"
+    if rate := result.tokens_per_second:
+        speed = f"{rate:,.0f} tokens/s, so {result._tokens:,} tokens take {_duration(result._tokens / rate)}"
+    verdict = "Fits, but is hopeless like this" if result.share_of_ideal < _HOPELESS else "Fits"
+    lines = [f"{verdict}: {speed} ({share})."]
+    if plan.moves:
+        lines.append(f"SSD: {describe_wear(result.terabytes_written_a_day, result._endurance)}.")
+    shown = len(result._stored.trace.batch_starts)
+    lines.append(
+        "Simulated, for each GPU"
+        + (f" and a step of {shown} batches:" if shown < result._job.batches else ":")
+    )
+    return "\n  ".join(["\n".join(lines), *summarise(plan, budget)])
+
+
+def describe_advice(result: Estimate) -> str:
+    split, changes = result._advice
+    lines = [f"Best split: {split.change}: {_gain(split)}."] if split else []
+    if not split and result.fits and result._job.is_config:
+        lines.append(
+            f"Best split: as given, batches of {len(result._job.batch)}, accumulating {result._job.batches}."
+        )
+    if changes:
+        lines.append("What would help, roughly and each alone (* changes the numerics):")
+        lines += [f"  {_gain(change)}  {change.change}{' *' * change.changes_numerics}" for change in changes]
+    elif not (result.fits or split):
+        lines.append("Use shorter sequences, a larger budget, or more GPUs.")
+    return "\n".join(lines)
+
+
+def as_json(result: Estimate, *, advise: bool) -> dict[str, Any]:
+    rate, written = result.tokens_per_second, result.terabytes_written_a_day
+    split, changes = result._advice if advise else (None, [])
+    return {name: value for name, value in vars(result).items() if not name.startswith("_")} | {
+        "hopeless": result.fits and result.share_of_ideal < _HOPELESS,
+        "tokens": result._tokens,
+        "training_seconds": rate and result._tokens / rate,
+        "drive_life_days": result._endurance / written if written else None,
+        "best_split": split and split._asdict(),
+        "changes": [change._asdict() for change in changes],
+    }
+
+
+def _gain(change: Change) -> str:
+    rate = f"{change.tokens_per_second:,.0f} tokens/s" if change.tokens_per_second else ""
+    return ", ".join(filter(None, [f"{change.speedup:.2f}x" if change.speedup else "fits", rate]))
+
+
+def _duration(seconds: float) -> str:
+    unit, length = next((pair for pair in _UNITS_OF_TIME if seconds >= 2 * pair[1]), ("seconds", 1))
+    return f"{seconds / length:,.1f} {unit}"

@@ -1,0 +1,68 @@
+"""How long an operator takes on a GPU: its arithmetic or its memory traffic, whichever is slower."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.torch_private import flops_of, storage_of, tree_leaves
+
+_LAUNCH_SECONDS = 4e-6
+_ATTENTION_BACKWARD = 2.5  # times the forward pass, whose scores it computes again
+
+
+class Gpu(NamedTuple):
+    """Rates are what training sustains, well below the data sheet's."""
+
+    memory: int
+    fp32_flops: float
+    half_flops: float
+    memory_bandwidth: float
+    host_link: float
+
+
+GPUS = {
+    "a100": Gpu(80 * 10**9, 16e12, 190e12, 1.6e12, 24e9),
+    "h100": Gpu(80 * 10**9, 42e12, 480e12, 2.5e12, 50e9),
+    "h100-nvl": Gpu(94 * 10**9, 42e12, 480e12, 2.5e12, 50e9),
+    "l40s": Gpu(48 * 10**9, 50e12, 220e12, 0.7e12, 24e9),
+    "rtx3090": Gpu(24 * 10**9, 22e12, 66e12, 0.8e12, 24e9),
+    "rtx4090": Gpu(24 * 10**9, 50e12, 155e12, 0.85e12, 24e9),
+    "rtx5090": Gpu(32 * 10**9, 63e12, 195e12, 1.5e12, 50e9),
+}
+
+
+def seconds_on(gpu: Gpu, op: Operator, args: Any, kwargs: Any, result: Any) -> float:
+    inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+    if "empty" in op.name:
+        return _LAUNCH_SECONDS
+    if op.shape_only:
+        inputs = []
+    elif op.name == "aten.embedding.default":  # reads the rows it returns, not the table
+        inputs = outputs
+    elif op.written and not outputs:
+        outputs = _tensors([args[at] for at in op.written if at < len(args)])
+    traffic = sum(min(tensor.nbytes, storage_of(tensor).nbytes()) for tensor in inputs + outputs)
+    flops = (
+        _attention_flops(op, args)
+        if "_scaled_dot_product" in op.name
+        else flops_of(op.func, args, kwargs, result)
+    )
+    rate = gpu.half_flops if inputs and inputs[0].element_size() <= 2 else gpu.fp32_flops
+    return max(flops / rate, traffic / gpu.memory_bandwidth, _LAUNCH_SECONDS)
+
+
+def _attention_flops(op: Operator, args: Any) -> float:
+    backward = "backward" in op.name
+    query, key = args[backward : backward + 2]
+    causal = any(value is True for value in args)
+    flops: float = 4 * query.numel() * key.shape[-2] / (2 if causal else 1)
+    return flops * (_ATTENTION_BACKWARD if backward else 1)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [
+        leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    ]

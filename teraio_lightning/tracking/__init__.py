@@ -1,1 +1,0 @@
-"""Which storages exist, and what is known of each."""

@@ -1,0 +1,243 @@
+"""Seeded properties of plans, on random layered networks."""
+
+import random
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+import pytest
+from algorithm1 import algorithm1
+
+from teraio_lightning.planner.early_update import movable_slices, with_early_slices
+from teraio_lightning.planner.folding import Folding
+from teraio_lightning.planner.lifetimes import Lifetimes
+from teraio_lightning.planner.plan import Machine
+from teraio_lightning.planner.planner import make_plan, rough_seconds
+from teraio_lightning.planner.recompute import candidates, costs
+from teraio_lightning.planner.relaxation import Relaxation
+from teraio_lightning.planner.schedule import from_moves, least_memory
+from teraio_lightning.planner.simulator import simulate
+from teraio_lightning.planner.trace import Op, Slice, TensorRecord, Trace
+from teraio_lightning.planner.variations import with_batches, with_largest_batch_throughout
+
+pytestmark = pytest.mark.usefixtures("full_effort")
+
+
+def network(seed, batches, frozen=False, clipped=False):
+    choose, ops, tensors, starts, ready, slices = random.Random(seed), [], [], [], {}, []
+    layers = range(choose.randrange(12, 30))
+    sizes = [[choose.randrange(1, 9) * 1000 for _ in layers] for _ in range(2)]
+    seconds = [choose.uniform(0.5, 2) for _ in layers]
+
+    def new(size, kind, mortal=True):
+        tensors.append(TensorRecord(size, kind, "", True, *([len(ops)] * 2 if mortal else [])))
+        return len(tensors) - 1
+
+    def run(name, time, inputs, outputs=(), writes=(), replayable=False):
+        for slot in inputs:
+            if tensors[slot].born is not None:
+                tensors[slot] = tensors[slot]._replace(dies=len(ops))
+        ops.append(Op(name, time, inputs, outputs, writes, replayable, name == "update"))
+
+    weights, states = (
+        [new(size, kind, False) for size in sizes[0]] for kind in ("weights", "optimizer state")
+    )
+    gradients = {}
+    for _ in range(batches):
+        starts.append(len(ops))
+        saved, x = [], ()
+        for k in layers:
+            run("mm", seconds[k], (*x, weights[k]), y := (new(sizes[1][k], "activations"),), replayable=True)
+            run("gelu", seconds[k] / 20, y, x := (new(sizes[1][k], "activations"),), replayable=True)
+            saved.append(y + x)
+        for k in reversed(layers):
+            if frozen or k in gradients:
+                run(
+                    "backward",
+                    2 * seconds[k],
+                    (*saved[k], weights[k], *(own := gradients.get(k, ()))),
+                    (),
+                    own,
+                )
+            else:
+                gradients[k] = (new(sizes[0][k], "gradients"),)
+                run("backward", 2 * seconds[k], (*saved[k], weights[k]), gradients[k])
+            ready[k] = len(ops)
+    for k in gradients if clipped else ():
+        run("clip", 0.01, gradients[k], (), gradients[k])
+    for k in sorted(gradients):
+        slices.append(Slice(k, ready[k], len(ops), len(ops) + 1))
+        run("update", 0.02, (weights[k], states[k], *gradients[k]), (), (weights[k], states[k]))
+    return Trace(tuple(ops), tuple(tensors), tuple(starts), tuple(slices))
+
+
+def random_case(seed):
+    choose = random.Random(seed)
+    trace = network(seed, choose.choice([1, 2, 4]), clipped=choose.random() < 0.3)
+    workload = Lifetimes(trace).plain
+    memory = max(int(workload.peak_demand * choose.uniform(0.25, 0.9)), 2 * least_memory(workload))
+    rate = workload.peak_demand / trace.seconds * choose.choice([0.5, 1.5, 3, 8])
+    return trace, Machine(
+        memory, rate, rate * choose.uniform(0.5, 1), choose.choice([0, memory // 2]), 3 * rate
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_plan_exceeds_a_limit_or_uses_what_is_away(seed):
+    original, machine = random_case(seed)
+    plan = make_plan(original, machine)
+    trace = plan.reordered(original)
+    workload, length = Lifetimes(trace).workload(plan.recipes), len(trace.ops)
+    outcome = simulate(workload, machine, from_moves(workload, plan.moves))
+    assert outcome.prediction.seconds == plan.prediction.seconds >= plan.bound_seconds * 0.99
+    assert outcome.memory.max() <= machine.memory
+
+    needs = [set(op.inputs) for op in trace.ops]
+    for recipe in plan.recipes:
+        needs[recipe.until].update(recipe.sources)
+    in_host = np.zeros(length)
+    for move in plan.moves:
+        assert not any(
+            move.tensor in needs[position % length] for position in range(move.after + 1, move.until)
+        )
+        in_host[np.arange(move.after + 1, move.until) % length] += trace.tensors[move.tensor].size * (
+            move.tier == "host"
+        )
+    assert in_host.max() <= machine.host_memory
+    absent = np.zeros((length + 1, len(trace.tensors)))
+    for position, tensor, size in outcome.departures:
+        absent[position:, tensor] += size
+    assert not any(absent[position, list(slots)].any() for position, slots in enumerate(needs))
+
+    for link, rate in enumerate((machine.ssd_write, machine.ssd_read, machine.host_link, machine.host_link)):
+        free_at = -inf
+        for _, tensor, start, end in (shipment for shipment in outcome.shipments if shipment.link == link):
+            assert start >= free_at - 1e-9 and end - start == pytest.approx(trace.tensors[tensor].size / rate)
+            free_at = end
+
+
+def test_algorithm_1_is_never_faster():
+    ratios = [
+        algorithm1(*case).seconds / make_plan(*case, recompute=False).prediction.seconds
+        for case in map(random_case, range(24))
+    ]
+    assert min(ratios) >= 0.995 and np.mean(ratios) > 1.05
+
+
+def test_planning_goes_on_where_interior_points_do_not_converge(monkeypatch):
+    usual = make_plan(*random_case(0))
+    monkeypatch.setattr("teraio_lightning.planner.program._MOST_INTERIOR_STEPS", 1)
+    plan = make_plan(*random_case(0))
+    assert plan.moves and plan.bound_seconds == pytest.approx(usual.bound_seconds)
+
+
+def test_frozen_weights_are_never_written_again():
+    trace = network(0, 1, frozen=True)
+    plan = make_plan(trace, Machine(Lifetimes(trace).plain.peak_demand // 5, 1e4, 1e4))
+    assert plan.prediction.ssd_read["weights"] > 0 == plan.prediction.ssd_written["weights"]
+
+
+def test_a_fast_drive_needs_no_other_mechanism_and_writes_little():
+    trace = network(1, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    plan = make_plan(trace, Machine(int(demand * 0.9), 1e9, 1e9))
+    assert plan.prediction.share_of_ideal > 0.999 and not plan.recipes and not plan.early_slices
+    assert 0 < sum(plan.prediction.ssd_written.values()) < demand * 0.2
+
+
+def test_each_mechanism_is_used_where_it_gains():
+    trace = network(2, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    machine, late = Machine(demand // 3, *[1.5 * demand / trace.seconds] * 2), replace(trace, slices=())
+    plain, recomputing, early = (
+        make_plan(late, machine, recompute=False),
+        make_plan(late, machine),
+        make_plan(trace, machine),
+    )
+    assert plain.prediction.seconds > recomputing.prediction.seconds > early.prediction.seconds
+    assert not plain.recipes and recomputing.recipes and early.early_slices
+
+
+def test_what_is_unchanged_is_not_written_to_the_host_tier_again():
+    trace = network(1, 4, frozen=True)
+    demand = Lifetimes(trace).plain.peak_demand
+    plan = make_plan(trace, Machine(demand // 4, 1, 1, 10 * demand, demand / trace.seconds), recompute=False)
+    assert plan.prediction.host_read["weights"] > 0 == plan.prediction.host_written["weights"]
+
+
+def test_the_ssd_adds_nothing_to_the_link_that_it_shares():
+    trace = network(2, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    link = demand / trace.seconds
+    slow, fast = (Machine(demand // 4, rate, rate, 10 * demand, link) for rate in (1, link))
+    least = rough_seconds(Lifetimes(trace), slow)
+    assert rough_seconds(Lifetimes(trace), fast) == pytest.approx(least, rel=1e-3)
+    assert least > 1.1 * trace.seconds
+
+
+def test_with_clipping_the_update_stays_where_it_is():
+    assert movable_slices(network(0, 1)) and not movable_slices(network(0, 1, clipped=True))
+
+
+def test_repeating_a_batch_equals_tracing_more_of_them():
+    stretched, traced = with_batches(network(3, 3), 6), network(3, 6)
+    assert (stretched.batch_starts, stretched.slices) == (traced.batch_starts, traced.slices)
+    assert np.array_equal(Lifetimes(stretched).plain.demand, Lifetimes(traced).plain.demand)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_bound_covers_every_combination_of_mechanisms(seed):
+    trace, machine = random_case(seed)
+    orders = trace, with_early_slices(trace, movable_slices(trace))
+    least = make_plan(trace, machine).bound_seconds
+    for order in orders:
+        workload = Lifetimes(order).plain
+        if least_memory(workload) <= machine.memory:
+            assert (
+                least <= Relaxation(workload, machine, costs(order, candidates(workload))).bound() * 1.000001
+            )
+
+
+def written(plan):
+    return sum(plan.prediction.ssd_written.values())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_step_is_planned_as_three_batches_and_stays_near_its_bound(seed):
+    trace = network(seed, 24, clipped=True)
+    workload = Lifetimes(trace).plain
+    machine = Machine(workload.peak_demand // 2, *[20 * workload.peak_demand / trace.seconds] * 2)
+    assert len(Folding(workload).workload.batch_starts) == 3
+    plan, short = make_plan(trace, machine), Lifetimes(network(seed, 4, clipped=True))
+    assert plan.moves and plan.bound_seconds * 0.99 <= plan.prediction.seconds < plan.bound_seconds * 1.1
+    assert rough_seconds(short, machine, more_batches=20) == pytest.approx(plan.bound_seconds, rel=0.03)
+
+
+def test_what_is_written_in_every_batch_goes_to_ram_and_what_is_only_read_to_the_ssd():
+    trace = network(1, 8, clipped=True)
+    state = sum(tensor.size for tensor in trace.tensors if tensor.kind == "weights")
+    rate = 24 * state / trace.seconds
+    plan = make_plan(trace, Machine(state, rate, rate, 2 * state, 8 * rate))
+    assert plan.prediction.host_written["gradients"] > state
+    assert 0 < written(plan) <= 2 * state
+
+
+def test_a_cap_on_writes_is_kept_and_its_cost_is_known():
+    trace = network(2, 2)
+    demand = Lifetimes(trace).plain.peak_demand
+    machine = Machine(demand // 3, *[3 * demand / trace.seconds] * 2)
+    free = make_plan(trace, machine)
+    rate = written(free) / free.prediction.seconds
+    capped, loose = (make_plan(trace, replace(machine, write_cap=rate * share)) for share in (0.4, 2))
+    assert written(capped) < written(free) and written(capped) <= 0.4001 * rate * capped.prediction.seconds
+    assert capped.uncapped_seconds == free.prediction.seconds < capped.prediction.seconds
+    assert loose.moves == free.moves and not loose.uncapped_seconds
+
+
+def test_any_batch_of_a_step_may_be_as_long_as_the_longest():
+    trace = network(0, 3)
+    start, stop = trace.batch_starts[1:]
+    doubled = [t.kind == "activations" and start <= t.born < stop for t in trace.tensors]
+    tensors = [t._replace(size=t.size * (1 + twice)) for t, twice in zip(trace.tensors, doubled, strict=True)]
+    even = with_largest_batch_throughout(replace(trace, tensors=tuple(tensors)))
+    assert [t.size for t in even.tensors] == [t.size * (1 + (t.kind == "activations")) for t in trace.tensors]

@@ -1,0 +1,128 @@
+"""Steps that differ from the one that was profiled."""
+
+import copy
+import logging
+import random
+
+import lightning as L
+import torch
+from support import MIB, WIDTH, Model, Net, batches, compare, loss_of
+from torch import nn
+
+
+class Plans(L.Callback):
+    def __init__(self):
+        self.seen = []
+
+    def on_train_batch_start(self, trainer, *_):
+        session = getattr(trainer.strategy, "session", None)
+        plan = session and session.stats.plan
+        if plan and not any(plan is known for known in self.seen):
+            self.seen.append(plan)
+
+
+def test_lengths_that_change_every_batch():
+    lengths, plans = random.Random(0).choices(range(24, 64), k=30), Plans()
+    compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    assert 1 <= len(plans.seen) <= 3
+
+
+def test_a_longer_batch_late_in_a_run_that_fitted():
+    lengths = [4] * 4 + [200] + [4]
+    watch = compare(lambda side: side.fit(Model(), batches(length=lengths)), memory_budget=10 * MIB)
+    assert sum(step.written for step in watch.steps[:4]) == 0
+
+
+def test_a_lasting_change_is_planned_for(caplog):
+    caplog.set_level(logging.INFO)
+    plans = Plans()
+    watch = compare(
+        lambda side: side.fit(Model(depth=2), batches(length=[12] * 3 + [64] * 12), callbacks=[plans])
+    )
+    assert len(plans.seen) == 2 and plans.seen[1].prediction.demand > plans.seen[0].prediction.demand
+    assert watch.steps[-1].unplanned_fetches == 0
+    assert "again, since its operators or sizes have changed" in caplog.text
+
+
+def test_a_new_plan_for_the_same_operators_names_its_cause(caplog):
+    class Evict(L.Callback):
+        def on_before_backward(self, trainer, *_):
+            if session := getattr(trainer.strategy, "session", None):
+                session.memory.exclusively(session.memory.evict_all)
+
+    caplog.set_level(logging.INFO)
+    compare(lambda side: side.fit(Model(depth=2), batches(11), callbacks=[Evict()]))
+    assert "again, since tensors kept moving outside the plan" in caplog.text
+    assert "sizes have changed" not in caplog.text
+
+
+def test_replay_resynchronises_after_a_detour():
+    class Detour(Model):
+        def training_step(self, tokens, batch_idx):
+            if batch_idx == 4:
+                with torch.no_grad():
+                    self.net(tokens)
+            return super().training_step(tokens, batch_idx)
+
+    steps = compare(lambda side: side.fit(Detour(), batches(7))).steps
+    assert steps[4].unplanned_fetches < steps[1].unplanned_fetches / 3
+    assert steps[6].unplanned_fetches == 0
+
+
+def test_expert_routing_and_dropped_layers():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = nn.Linear(WIDTH, 6)
+            self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
+
+        def forward(self, x):
+            weights, choice = self.router(x).softmax(-1).max(-1)
+            out = torch.zeros_like(x)
+            for index, expert in enumerate(self.experts):
+                if (mask := choice == index).any():
+                    out[mask] = expert(x[mask]) * weights[mask, None]
+            return out
+
+    def scenario(side):
+        net = Net()
+        for block in net.blocks[::2]:
+            block.mlp = Experts()
+        net.run_block = lambda block, x: block(x) if random.random() < 0.8 else x
+        return side.fit(Model(net), batches(8))
+
+    compare(scenario, within=1.03)  # the size of what a mask selects is known only afterwards
+
+
+def test_skipped_batches_teacher_passes_and_unused_graphs():
+    class Distilled(Model):
+        def __init__(self):
+            super().__init__(depth=2)
+            self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+
+        def training_step(self, tokens, batch_idx):
+            logits = self.net(tokens)
+            if batch_idx % 4 == 3:
+                return None
+            if batch_idx % 3 == 0:
+                self.unused = self.net(tokens.flip(0))
+            with torch.no_grad():
+                target = self.teacher(tokens)
+            return loss_of(logits, tokens) + (logits - target).square().mean()
+
+    compare(lambda side: side.fit(Distilled(), batches(9)))
+
+
+def test_layers_unfrozen_and_groups_added_later():
+    class Thaw(L.Callback):
+        def on_train_batch_start(self, trainer, model, batch, batch_idx):
+            if batch_idx == 4:
+                thawed = model.net.blocks[:3].requires_grad_(True)
+                trainer.optimizers[0].add_param_group({"params": list(thawed.parameters()), "lr": 1e-4})
+
+    def scenario(side):
+        model = Model()
+        model.net.blocks[:3].requires_grad_(False)
+        return side.fit(model, batches(15), callbacks=[Thaw()])
+
+    assert compare(scenario).steps[-1].unplanned_fetches == 0

@@ -1,0 +1,31 @@
+"""Operator times on a device that runs behind the host. Stamps are plain numbers here."""
+
+import pytest
+
+from teraio_lightning.backends.cpu import CpuDevice
+from teraio_lightning.runtime.timer import OperatorTimer, Stamps
+
+
+class RunsAhead(CpuDevice):
+    runs_ahead = True
+
+
+def seconds_of(*operators):
+    """Each is its kernel's time, the host's time before it, and whether it waited behind copies."""
+    timer, now = OperatorTimer(RunsAhead(), distributed=False), 0.0
+    for kernel, host, waited in operators:
+        timer.add(Stamps(now, now + 7, now + 7 + kernel, host, waited, waited))  # 7 s are a stall
+        now += 7 + kernel
+    return pytest.approx(timer.finish(), abs=1e-3)
+
+
+def test_stalls_do_not_count_and_the_host_hides_behind_long_kernels():
+    assert seconds_of((3, 0, False), (1, 1, False), (1, 1, False)) == [3, 1, 1]
+
+
+def test_a_slow_host_sets_the_pace():
+    assert seconds_of((1, 0, False), (1, 4, False), (1, 4, False)) == [1, 4, 4]
+
+
+def test_waiting_behind_our_own_copies_does_not_count_and_ends_the_hosts_lead():
+    assert seconds_of((9, 0, False), (5, 0, True), (1, 2, False)) == [9, 0, 3]

@@ -1,0 +1,142 @@
+"""Estimates, which are simulated, against a real run and against arithmetic."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from support import MIB, Model, Net, Side, assert_same_bits, batches
+from transformers import LlamaConfig
+
+from teraio_lightning import ConfigError, estimate
+from teraio_lightning.tools.estimation.causal_lm import OPTIMIZERS, CausalLM
+from teraio_lightning.tools.estimation.result import as_json, describe
+
+CONFIG = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=4, vocab_size=4096)
+PARAMETERS = 4 * (4 * 4096 + 3 * 14336) * 4096 + 2 * 4096 * 4096
+
+
+def test_demand_agrees_with_a_real_run_and_the_module_is_untouched():
+    model, data = Model(Net(width=512, depth=2)), batches(8, rows=4, length=128)
+    before, random_state = [p.clone() for p in model.parameters()], torch.get_rng_state()
+    result = estimate(model, data.dataset[0], accumulate_grad_batches=4)
+    assert_same_bits((list(model.parameters()), torch.get_rng_state()), (before, random_state))
+    side = Side({"memory_budget": "4GiB"})
+    side.fit(model, data, accumulate_grad_batches=4)
+    assert result.demand == pytest.approx(side.watch.session.stats.plan.prediction.demand, abs=3 * MIB)
+    assert result.fits and result.share_of_ideal == pytest.approx(1) and result.terabytes_written_a_day == 0
+
+
+def test_a_config_beyond_the_budget():
+    result = estimate(CONFIG, memory_budget="8GB", ssd_bandwidth="2GB/s", accumulate_grad_batches=5)
+    ideal = result.step_seconds * result.share_of_ideal
+    assert ideal == pytest.approx(6 * PARAMETERS * 2048 * 5 / 42e12, rel=0.15)
+    assert result.fits and 16 * PARAMETERS < result.demand < 22 * PARAMETERS
+    twice, four_times, *_ = result.what_if.values()
+    assert result.share_of_ideal < twice < four_times <= 1 and len(result.what_if) == 5
+    assert result.tokens_per_second == pytest.approx(5 * 2048 / result.step_seconds)
+    first, second, third, *_ = describe(result).splitlines()
+    assert f": {result.tokens_per_second:,.0f} tokens/s, so 1,000,000,000 tokens take" in first
+    assert f"lasts {1200 / result.terabytes_written_a_day:.0f} days" in second and "Simulated" in third
+    assert f"{result.terabytes_written_a_day:.0f} TB written a day" in second
+
+
+def test_sharding_and_precision():
+    whole, sharded = estimate(CONFIG), estimate(CONFIG, devices=8, precision="bf16-mixed")
+    assert sharded.demand < whole.demand / 2 and sharded.step_seconds < whole.step_seconds / 5
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_every_combination_of_flags_that_shape_the_trace(precision, optimizer):
+    config = LlamaConfig(hidden_size=2048, intermediate_size=4096, num_hidden_layers=1, vocab_size=1024)
+    parameters, word = (4 * 2048 + 3 * 4096 + 2 * 1024) * 2048, 2 if precision == "bf16-true" else 4
+    state = {"adamw": 2 * word, "adamw-8bit": 2, "adafactor": 0, "sgd": word}[optimizer]
+    for clip, lora_rank, chunked_loss in itertools.product([None, 1.0], [None, 4], [False, True]):
+        result = estimate(
+            config,
+            sequence_length=16,
+            precision=precision,
+            gradient_clip_val=clip,
+            optimizer=optimizer,
+            lora_rank=lora_rank,
+            chunked_loss=chunked_loss,
+        )
+        least = (4 if precision == "32-true" else 2) if lora_rank else 2 * word + state
+        most = 1.15 if optimizer == "adamw" and not lora_rank else 1.5
+        assert result.fits and least * parameters <= result.demand < most * least * parameters
+
+
+def test_a_hopeless_job_is_called_so_and_told_what_to_change():
+    config = LlamaConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=3, vocab_size=4096)
+    machine = {"gpu": "rtx4090", "memory_budget": "1GB", "ssd_bandwidth": "3GB/s", "precision": "bf16-mixed"}
+    result = estimate(config, sequence_length=512, accumulate_grad_batches=8, **machine)
+    found, text = as_json(result, advise=True), str(result)
+    assert found["hopeless"] and "hopeless" in text and "changes the numerics" in text
+    gains, numerics = (
+        {c["change"]: c[key] for c in found["changes"]} for key in ("speedup", "changes_numerics")
+    )
+    assert list(gains.values()) == sorted(gains.values(), reverse=True) and min(gains.values()) > 1
+    assert numerics["LoRA of rank 16"] and numerics["pure bf16"] and numerics["an 8-bit optimizer"]
+    assert not numerics["2x the SSDs (5.6 GiB/s)"] and any("host RAM" in change for change in gains)
+    assert found["best_split"]["change"] == "batches of 8, accumulating 1"
+    split = estimate(config, sequence_length=512, batch_size=8, **machine)
+    assert split.tokens_per_second == pytest.approx(found["best_split"]["tokens_per_second"], rel=0.25)
+
+
+def test_rates_of_ones_own_and_a_cap_on_writes():
+    preset = estimate(CONFIG, gpu="rtx5090", memory_budget="8GB")
+    rates = {"gpu_memory": "32GB", "fp32_tflops": 63, "memory_bandwidth": "1.5TB/s", "host_link": "50GB/s"}
+    assert estimate(CONFIG, gpu="l40s", memory_budget="25%", **rates).step_seconds == preset.step_seconds
+    capped = estimate(CONFIG, gpu="rtx5090", memory_budget="8GB", max_ssd_writes="20TB/day")
+    assert capped.terabytes_written_a_day <= 20.001 < preset.terabytes_written_a_day
+    assert "max_ssd_writes costs" in describe(capped)
+
+
+def test_a_long_accumulation_is_extrapolated(monkeypatch):
+    options = {"memory_budget": "8GB", "accumulate_grad_batches": 16, "precision": "bf16-mixed"}
+    whole = estimate(CONFIG, **options)
+    monkeypatch.setattr(sys.modules["teraio_lightning.tools.estimation.estimate"], "_MOST_OPERATORS", 1)
+    short = estimate(CONFIG, **options)
+    assert "a step of 8 batches" in describe(short)
+    assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.05)
+
+
+def test_what_cannot_fit_says_what_would():
+    result = estimate(CONFIG, memory_budget="300MB")
+    assert not result.fits and "one operator needs" in str(result)
+
+
+def test_a_module_on_the_meta_device():
+    with torch.device("meta"):
+        model = Model(Net(width=8192, depth=2))
+    assert estimate(model, batches().dataset[0], gradient_clip_val=1.0).demand > 25e9
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"), [("llama3-8b", 8.03), ("granite-code-8b", 8.05), ("llama3-70b", 70.55)]
+)
+def test_shipped_models(name, billions):
+    assert CausalLM(name).net.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+def test_bad_input(tmp_path):
+    class Routed(Model):
+        def training_step(self, tokens, batch_idx):
+            logits = self.net(tokens)
+            return logits[logits > 0].sum()
+
+    (tmp_path / "config.json").write_text("{")
+    for arguments, options, message in [
+        ((Model(depth=1),), {}, "example batch"),
+        ((Routed(depth=1), batches().dataset[0]), {}, "depends on data"),
+        ((tmp_path / "config.json",), {}, "Cannot build"),
+        ((torch.nn.Linear(2, 2),), {}, "Give a LightningModule"),
+        ((CONFIG,), {"tokens": "lots"}, "tokens='lots'"),
+        ((CONFIG,), {"gpu_memory": 24}, "with its unit"),
+        ((Model(depth=1), batches().dataset[0]), {"lora_rank": 8}, "Change them there"),
+        ((CONFIG,), {"gpu": "h10"}, "Did you mean 'h100'"),
+        ((CONFIG,), {"devices": 0}, "devices=0"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            estimate(*arguments, **options)
