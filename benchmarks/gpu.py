@@ -1,4 +1,4 @@
-"""Trains Llamas on a GPU, or on the timed stand-in: stock with the whole card, then others within a budget.
+"""Trains on a GPU, or on the timed stand-in: stock with the whole card, then others within a budget.
 
 python benchmarks/gpu.py 1b-fits 3b-24g
 python benchmarks/gpu.py 3b-24g --methods stock teraio --deterministic   # also compares bits
@@ -18,12 +18,12 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-from gpu_row import METHODS, OURS, Job, train
+from gpu_row import METHODS, OURS, Job, methods_for, train
 
 GIB = 1 << 30
 MIXED, CLIPPED = {"precision": "bf16-mixed"}, {"gradient_clip_val": 1.0}
 ACCUMULATED = MIXED | CLIPPED | {"accumulate_grad_batches": 4}
-CARD_24, PC = int(0.9 * 24e9), {"host_memory": "48GB", "ssd_bandwidth": "6GB/s"}
+CARD_24 = int(0.9 * 24 * GIB)
 
 
 def long_step(batches: int) -> dict[str, Any]:
@@ -31,7 +31,13 @@ def long_step(batches: int) -> dict[str, Any]:
 
 
 # A 24 GB card's default budget is 21 GiB.
+HOME = {"host_memory": "48GB"}  # the default tier of a PC with 60 GB free
+LORA = Job("32b", 1, CARD_24, MIXED | CLIPPED, length=4096, steps=6, lora=True, options=HOME)
 CASES = {
+    "flux-lora": replace(LORA, model="flux"),
+    "flux-third-lora": replace(LORA, model="flux-third", budget=6 * GIB),
+    "32b-lora": LORA,
+    "70b-lora": replace(LORA, model="70b", rows=2, steps=5),
     "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
     "400m-10g": Job("400m", 8, 10 * GIB, ACCUMULATED, steps=6),
     "1b-fits": Job("1b", 4, 70 * GIB, MIXED, steps=12),
@@ -43,9 +49,9 @@ CASES = {
         "8b", 4, 72 * GIB, {"accumulate_grad_batches": 4}, steps=6, options={"host_memory": 0}
     ),
     "8b-24g": Job("8b", 2, 21 * GIB, ACCUMULATED, steps=6),
-    "8b-4x8": Job("8b", 4, CARD_24, long_step(8), steps=5, options=PC),
-    "8b-4x32": Job("8b", 4, CARD_24, long_step(32), steps=4, options=PC),
-    "8b-16x8": Job("8b", 16, CARD_24, long_step(8), steps=4, options=PC, chunked_loss=True),
+    "8b-4x8": Job("8b", 4, CARD_24, long_step(8), steps=5, options=HOME),
+    "8b-4x32": Job("8b", 4, CARD_24, long_step(32), steps=4, options=HOME),
+    "8b-16x8": Job("8b", 16, CARD_24, long_step(8), steps=4, options=HOME, chunked_loss=True),
     "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
 }
 COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905
@@ -100,7 +106,7 @@ def cells(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> lis
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=CASES)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--methods", nargs="+", choices=METHODS)
     parser.add_argument("--options", type=json.loads, default={}, help="teraio's, as JSON")
     parser.add_argument("--job", type=json.loads, default={}, help="changes to the cases, as JSON")
     parser.add_argument("--deterministic", action="store_true")
@@ -110,7 +116,7 @@ def main() -> int:
     failed = False
     for name in settings.cases:
         stock = None
-        for method in settings.methods:
+        for method in settings.methods or methods_for(CASES[name]):
             options = CASES[name].options | settings.options
             changes = {"method": method, "options": options, "deterministic": settings.deterministic}
             job = replace(CASES[name], **changes | settings.job)

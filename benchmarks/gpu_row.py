@@ -16,6 +16,7 @@ from typing import Any
 import lightning as L
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -24,13 +25,16 @@ from teraio_lightning.session import Session
 from teraio_lightning.tools.estimation.causal_lm import chunked_loss
 
 OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
-METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing")
+METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing", "group-offloading")
+FLUXES = {"flux": {}, "flux-third": {"num_layers": 6, "num_single_layers": 13}}  # which need diffusers
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "tiny": (256, 512, 24, 4, 4, 32000),
     "400m": (1024, 2816, 26, 16, 16, 32000),
     "1b": (2048, 5632, 22, 32, 32, 32000),
     "3b": (3072, 8192, 26, 24, 24, 32000),
     "8b": (4096, 14336, 32, 32, 8, 128256),
+    "32b": (5120, 24576, 64, 40, 40, 152064),
+    "70b": (8192, 23808, 80, 64, 64, 128256),
 }
 SHAPE = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 
@@ -45,6 +49,7 @@ class Job:
     steps: int = 7
     fused: bool = True
     chunked_loss: bool = False
+    lora: bool = False  # on a base that is frozen in bf16, with every block checkpointed, as such scripts do
     method: str = "stock"
     deterministic: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -58,19 +63,60 @@ class Job:
         return self.rows * self.length * self.batches_a_step
 
 
+def methods_for(job: Job) -> tuple[str, ...]:
+    if job.model in FLUXES:
+        return "stock", "teraio", "group-offloading"
+    return ("stock", "teraio") if job.lora else METHODS[:-1]
+
+
 class Module(L.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job = job
+        self.job, self.hidden = job, list[torch.nn.Parameter]()
 
     def configure_model(self) -> None:
-        shape = dict(zip(SHAPE.split(), LLAMAS[self.job.model], strict=True))
+        torch.set_default_dtype(torch.bfloat16 if self.job.lora else torch.float32)
         with torch.device("cuda"):
-            self.net = LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
-        if self.job.method.endswith("checkpointing"):
+            self.net = self.build()
+        torch.set_default_dtype(torch.float32)
+        if self.job.lora:
+            targets = r".*(\.([qkvo]|gate|up|down)_proj|\.to_[qkv]|\.to_out\.0)"
+            inject_adapter_in_model(LoraConfig(r=16, target_modules=targets), self.net)
+            for adapter in self.trained():
+                adapter.data = adapter.data.float()
+        if self.job.model in FLUXES:
+            self.net.enable_gradient_checkpointing()
+        elif self.job.lora or self.job.method.endswith("checkpointing"):
             self.net.gradient_checkpointing_enable({"use_reentrant": False})
 
+    def build(self) -> torch.nn.Module:
+        if self.job.model in FLUXES:
+            from diffusers import FluxTransformer2DModel
+
+            return FluxTransformer2DModel(**FLUXES[self.job.model])
+        shape = dict(zip(SHAPE.split(), LLAMAS[self.job.model], strict=True))
+        return LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
+
+    def trained(self) -> list[torch.nn.Parameter]:
+        return self.hidden or [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def on_fit_start(self) -> None:
+        if self.job.method == "group-offloading":
+            self.hidden = self.trained()
+            offload_groups(self.net, self.device)
+
+    def denoising_loss(self, rows: int, length: int) -> torch.Tensor:
+        with torch.device("cuda"):
+            noisy, text, pooled = (torch.randn(rows, *shape) for shape in ((length, 64), (512, 4096), (768,)))
+            places = {"img_ids": torch.zeros(length, 3), "txt_ids": torch.zeros(512, 3)}
+            times = torch.rand(rows)
+        return torch.nn.functional.mse_loss(
+            self.net(noisy, text, pooled, times, **places).sample.float(), noisy
+        )
+
     def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self.job.model in FLUXES:
+            return self.denoising_loss(*tokens.shape)
         saved_on_host = self.job.method == "fsdp-offload"
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if saved_on_host else nullcontext():
             return (
@@ -80,14 +126,27 @@ class Module(L.LightningModule):
             )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-5, fused=self.job.fused or None)
+        return torch.optim.AdamW(self.trained(), lr=1e-5, fused=self.job.fused or None)
 
     def configure_gradient_clipping(
         self, _: Any, gradient_clip_val: Any = None, *__: Any, **___: Any
     ) -> None:
         """Lightning refuses to clip for a fused optimizer under autocast, although bf16 has no scaler."""
         if gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val)
+            torch.nn.utils.clip_grad_norm_(self.trained(), gradient_clip_val)
+
+
+def offload_groups(net: Any, device: torch.device) -> None:
+    """diffusers' offloading of whole blocks, with streams. The adapters are hidden from it, and stay."""
+    from diffusers.hooks import apply_group_offloading
+
+    for module in net.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.requires_grad:
+                delattr(module, name)
+                vars(module)[name] = weight
+    streams = {"use_stream": True, "record_stream": True, "non_blocking": True}
+    apply_group_offloading(net, device, num_blocks_per_group=1, **streams)
 
 
 class Sharded(Module):

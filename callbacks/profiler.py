@@ -51,6 +51,7 @@ class LifetimeProfiler(TeraIOCallback):
                 first=automatic and new_epoch,
                 last=(batch_idx + 1) % window == 0 or _ends_epoch(trainer, batch_idx) if automatic else None,
                 precision=trainer.precision,
+                wants_profile=bool(self._steps or self._epochs),
                 clips=bool(trainer.gradient_clip_val),
             )
 

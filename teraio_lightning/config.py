@@ -34,7 +34,8 @@ class Share:
     fraction: Annotated[float, Field(gt=0, le=1)]
 
 
-DEFAULT_HOST_SHARE = Share(0.5)
+DEFAULT_HOST_SHARE = Share(0.8)  # memory/host_pressure.py gives some back when others need it
+UNLIMITED_WRITES = 1 << 62
 
 
 def _share(value: Any) -> Share:
@@ -52,6 +53,8 @@ def _per_second(value: Any) -> Any:
 
 
 def _per_day(value: Any) -> int:
+    if str(value).lower() in ("unlimited", "none", "inf"):
+        return UNLIMITED_WRITES
     return parse_size(
         re.sub(r"(/|\s(a|per)\s)\s*d(ay)?$", "", value, flags=re.I) if isinstance(value, str) else value
     )
@@ -89,6 +92,8 @@ def _paths(value: Any) -> tuple[Path, ...]:
 
 
 def _directories(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "none":
+        return "none"
     if isinstance(value, str) and value.startswith("["):
         value = yaml.safe_load(value)
     elif isinstance(value, str) and re.match(r"\{|\d+\s*[:=]", value):  # {0: /a, 1: /b} or 0:/a,1:/b
@@ -109,8 +114,11 @@ class TeraIOConfig(BaseModel, frozen=True):
     memory_budget: _Memory = Field(
         Share(0.9), description='a size such as "20GiB", a number of bytes, or a share such as "80%"'
     )
-    offload_dirs: Annotated[_Paths | dict[int, _Paths], BeforeValidator(_directories)] = Field(
-        (Path("/var/tmp"),), description="a directory, a list of them, or a mapping from local rank to either"
+    offload_dirs: Annotated[_Paths | dict[int, _Paths] | Literal["none"], BeforeValidator(_directories)] = (
+        Field(
+            (Path("/var/tmp"),),
+            description='a directory, a list of them, a mapping from local rank to either, or "none"',
+        )
     )
     host_memory: _Memory | Annotated[Literal[0], BeforeValidator(_nothing)] | None = Field(
         None, description='a size such as "100GiB", a share such as "50%", or 0 for no host tier'
@@ -119,7 +127,7 @@ class TeraIOConfig(BaseModel, frozen=True):
         None, description='bytes a second, such as "3GB/s" or 3e9'
     )
     max_ssd_writes: Annotated[int, Field(ge=10**9), BeforeValidator(_per_day)] | None = Field(
-        None, description='bytes a day, such as "10TB/day"'
+        None, description='bytes a day, such as "10TB/day", or "unlimited"'
     )
     min_tensor_size: Annotated[int, BeforeValidator(parse_size)] = Field(
         MIB, description='a size such as "1MiB", or a number of bytes'
@@ -154,14 +162,21 @@ class TeraIOConfig(BaseModel, frozen=True):
         parsed = {name: parse_option(name, *pair, least=least) for name, pair in given.items()}
         if "profile_steps" in parsed and "profile_epochs" in parsed:
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
+        if parsed.get("offload_dirs") == "none" and parsed.get("host_memory") == 0:
+            raise ConfigError(
+                'With offload_dirs="none" and host_memory=0, tensors have nowhere to go. Drop one.'
+            )
         return cls.model_construct(**parsed)
 
     @property
     def write_cap(self) -> float | None:
         """In bytes a second."""
-        return self.max_ssd_writes and self.max_ssd_writes / SECONDS_A_DAY
+        daily = self.max_ssd_writes
+        return daily / SECONDS_A_DAY if daily and daily < UNLIMITED_WRITES else None
 
     def directories(self, local_rank: int) -> tuple[Path, ...]:
+        if self.offload_dirs == "none":
+            return ()
         if not isinstance(self.offload_dirs, dict):
             return self.offload_dirs
         if local_rank not in self.offload_dirs:

@@ -61,6 +61,15 @@ def hide_from_children(address: int, size: int) -> None:
     _libc.madvise(address, size, mmap.MADV_DONTFORK)
 
 
+def show_to_children(address: int, size: int) -> None:
+    _libc.madvise(address, size, mmap.MADV_DOFORK)
+
+
+def discard(address: int, size: int) -> None:
+    """Gives RAM back to the system. The range stays mapped, and reads as zeros."""
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
+
+
 def punch_hole(fd: int, offset: int, length: int) -> None:
     """Gives disk space back. Where the file system cannot, it comes back when the file closes."""
     _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, length)

@@ -20,7 +20,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -33,7 +33,6 @@ from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.backends.integrity import guard_storage
 from teraio_lightning.backends.store import Store
 from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
-from teraio_lightning.errors import OffloadError
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING, FIRST_USE, shared
 from teraio_lightning.intercept.guards import Guards
@@ -41,6 +40,7 @@ from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offlo
 from teraio_lightning.intercept.pointers import refuse_unseen_optimizer
 from teraio_lightning.intercept.signals import Signals
 from teraio_lightning.memory.adoption import adopt, named_state
+from teraio_lightning.memory.host_pressure import HostPressure
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
 from teraio_lightning.memory.teardown import Teardown
@@ -116,6 +116,7 @@ class Session:
         self.updates = Updates(self._before_update, self._after_update)
         self.signals, self._loading = Signals(self.updates.is_updating), Loading(self._scratch, self._device)
         self._guards: Guards | None = None
+        self._pressure: HostPressure | None = None
         self._final_stats: Stats | None = None
         self._installed = ExitStack()
         Session.current, gate.handlers.wake, gate.handlers.idle = self, self._wake, self._on_idle
@@ -218,7 +219,7 @@ class Session:
         self.steps = Steps(
             self.executor,
             self.config,
-            rank[:2],
+            rank,
             self._adopt,
             self._modules,
             self._optimizers,
@@ -230,6 +231,10 @@ class Session:
         self._installed.enter_context(self._guards.installed())
         self.is_open = True
         self.memory.check_device()
+        self._pressure = HostPressure(self.memory, self._log)
+        files = f"files in {self.store.describe()}" if self.store.files else "no files"
+        host = format_size(self.store.host.capacity)
+        self._log(f"budget {format_size(budget)} on {processor.torch_device}, host tier {host}, {files}")
 
     def _wake(self, reason: int, facts: int, flags: int, records: list[int], written: list[int]) -> int:
         if reason == FIRST_USE:  # `flags` is the GPU's index
@@ -265,9 +270,10 @@ class Session:
         return torch.device("cuda", torch.cuda.current_device())
 
     def _scratch(self) -> Path:
-        directory = self.config.directories((self._rank or Rank.from_launcher()).local)[0]
-        directory.mkdir(parents=True, exist_ok=True)
-        return directory
+        for directory in self.config.directories((self._rank or Rank.from_launcher()).local):
+            directory.mkdir(parents=True, exist_ok=True)
+            return directory
+        raise FileNotFoundError("there is no offload directory")
 
     def _end_training(self) -> None:
         """From here on the session only fetches and evicts on demand."""
@@ -276,6 +282,8 @@ class Session:
         try:
             on_end()
         finally:
+            if self._pressure:
+                self._pressure.stop()
             if self.is_open:
                 self.memory.exclusively(self.steps.stop)
 
@@ -285,8 +293,7 @@ class Session:
         self.updates.discard_early_results()
         self.executor.casts.clear()
         self.memory.residency.write_failure = None
-        with suppress(OffloadError):  # `memory.loss` has it
-            self.executor.recomputer.restore_all()
+        self.executor.recomputer.restore_all()
         self._final_stats = self.steps.stats()
         state = (tensor for _, _, tensor in named_state(list(self._modules), list(self._optimizers)))
         done = Teardown(self.memory, self._log).run(state, all_or_none=self._all_or_none, for_good=for_good)
@@ -308,7 +315,7 @@ def _open_store(
     config: TeraIOConfig, device: torch.device, rank: Rank, log: Callable[[str], object]
 ) -> Store:
     processor, free = open_device(device), free_host_memory() // rank.local_count
-    default = 0 if processor.reads_host else DEFAULT_HOST_SHARE
+    default = 0 if processor.reads_host and config.directories(rank.local) else DEFAULT_HOST_SHARE
     others = (other for other in range(rank.local_count) if other != rank.local)
     store = Store(
         processor,
@@ -323,7 +330,8 @@ def _open_store(
     if store.host.capacity > free:
         warnings.warn(
             f"host_memory is {format_size(store.host.capacity)}, but this rank has only "
-            f"{format_size(free)} of free RAM. If the tier fills, the kernel ends the job.",
+            f"{format_size(free)} of free RAM. "
+            + ("The tier will stop short of that." if store.files else "The kernel may end the job."),
             stacklevel=3,
         )
     return store

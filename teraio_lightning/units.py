@@ -8,6 +8,7 @@ from pydantic import ByteSize, TypeAdapter
 
 MIB, GIB = 1 << 20, 1 << 30
 SECONDS_A_DAY = 24 * 3600
+_UNITS_OF_TIME = (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 
 _ONE_SIZE = re.compile(r"\s*[\d._]+([eE]\+?\d+)?\s*[A-Za-z]*\s*")
 _SIZE: TypeAdapter[float | ByteSize] = TypeAdapter(float | ByteSize)
@@ -31,3 +32,8 @@ def format_size(size: float) -> str:
 
 def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def format_duration(seconds: float) -> str:
+    unit, length = next((pair for pair in _UNITS_OF_TIME if seconds >= 2 * pair[1]), ("seconds", 1))
+    return f"{seconds / length:,.1f} {unit}"

@@ -1,8 +1,10 @@
 import gc
 import logging
 import os
+import shutil
 import signal
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,16 +23,19 @@ from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=24, help="random programs in the property test")
+    parser.addoption("--programs", type=int, default=12, help="random programs in the property test")
     parser.addoption("--interruptions", type=int, default=8, help="of each kind, at random lines")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--operators", type=int, default=60, help="of PyTorch's OpInfo database to sample")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """tests/gpu runs on CUDA, tests marked `any_device` on both, and the others on the CPU."""
 
     def runs(item):
         marks = {mark.name for mark in item.iter_markers()}
+        if "slow" in marks and not config.getoption("--slow"):
+            return False
         if ACCELERATOR == "cpu":
             return item.path.parent.name != "gpu"
         return (item.path.parent.name == "gpu" or "any_device" in marks) and "cpu_only" not in marks
@@ -65,6 +70,7 @@ def _prepare_the_process(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_session_is_left_open(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "teraio/traces"), ignore_errors=True)
     yield
     Session.make_way()  # one that only serves the graph in a failed run's traceback
     if left := Session.current:

@@ -26,9 +26,10 @@ from teraio_lightning.torch_private import storage_of
 # Training tests make hundreds of plans whose speed does not matter. `full_effort` undoes this.
 FULL_EFFORT = [
     (planner, "_SIMULATED_OPS", planner._SIMULATED_OPS),
+    (planner, "_ROUGH_SAMPLES", planner._ROUGH_SAMPLES),
     (relaxation, "_FEWEST_SAMPLES", relaxation._FEWEST_SAMPLES),
 ]
-planner._SIMULATED_OPS, relaxation._FEWEST_SAMPLES = 1, 48
+planner._SIMULATED_OPS, planner._ROUGH_SAMPLES, relaxation._FEWEST_SAMPLES = 1, 24, 48
 gc.freeze()  # or every collection walks all of PyTorch
 
 KIB, MIB = 1 << 10, 1 << 20

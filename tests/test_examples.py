@@ -72,6 +72,7 @@ def test_the_chunked_loss_example(pretrained, monkeypatch):
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, head.weight)) for loss in both))
 
 
+@pytest.mark.slow
 def test_fsdp():
     assert OFFLOADED in run("fsdp.py")
 
@@ -108,6 +109,7 @@ def test_hydra_multirun():
     assert tight > 0 == roomy
 
 
+@pytest.mark.slow
 def test_hydra_on_two_devices():
     output = run(
         "hydra_app.py",

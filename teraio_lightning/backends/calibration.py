@@ -1,4 +1,4 @@
-"""Measures a drive with reads and writes running together, since they share its bandwidth."""
+"""Measures a drive each way alone, and both ways together, since reads and writes share its time."""
 
 from __future__ import annotations
 
@@ -23,17 +23,23 @@ from teraio_lightning.libc import io_buffer
 from teraio_lightning.units import MIB
 
 _SPAN, _THREADS = 32 * MIB, 4  # of the file, for each thread
-_SECONDS = 0.5
-SUSTAINED_SECONDS = 30.0  # a consumer drive fills its write cache within that
-_SUSTAINED_TAIL = 0.1  # of that time, over which the rate is taken
+_SECONDS = 0.25  # for each of the three
+_SUSTAINED_TAIL = 0.1  # of the time spent writing, over which the rate is taken
 _CACHE_SECONDS = 7 * 24 * 3600
 
 
 class Speed(NamedTuple):
-    """Bytes a second."""
+    """Bytes a second: each way alone, and both ways together."""
 
     read: PositiveFloat
     write: PositiveFloat
+    read_beside: PositiveFloat
+    write_beside: PositiveFloat
+
+    @property
+    def duplex(self) -> float:
+        """As in the planner's `Machine`."""
+        return min(max(self.read_beside / self.read + self.write_beside / self.write, 1), 2)
 
 
 _SPEED = TypeAdapter(Speed)
@@ -61,11 +67,13 @@ def measure(drive: Drive, block: int) -> Speed:
         with ThreadPoolExecutor(_THREADS) as pool:
             # Space that was never written reads as zeros without touching the drive.
             list(pool.map(sweep, [drive.write] * _THREADS, buffers, regions, [0] * _THREADS))
-            calls = [drive.read, drive.write] * (_THREADS // 2)
-            rates = list(pool.map(sweep, calls, buffers, regions, [_SECONDS] * _THREADS))
+            reads, writes, both = (
+                list(pool.map(sweep, calls * (_THREADS // 2), buffers, regions, [_SECONDS] * _THREADS))
+                for calls in ([drive.read] * 2, [drive.write] * 2, [drive.read, drive.write])
+            )
     finally:
         drive.extents.give_back(start, span * _THREADS)
-    return Speed(read=sum(rates[::2]), write=sum(rates[1::2]))
+    return Speed(sum(reads), sum(writes), sum(both[::2]), sum(both[1::2]))
 
 
 def measure_sustained_writes(
@@ -94,41 +102,15 @@ def measure_sustained_writes(
 def calibrate(
     drive: Drive, block: int, on_measuring: Callable[[Path], object] = str, *, refresh: bool = False
 ) -> Speed:
-    """The drive's speed with transfers of `block` bytes, while its write cache lasts."""
-    return _cached(drive, f"{block}", partial(measure, drive, block), on_measuring, refresh)
+    """The drive's speed with transfers of `block` bytes, while its write cache lasts.
 
+    Filling that cache would take minutes and hundreds of gigabytes, so training learns the rest as it writes.
+    """
 
-def calibrate_sustained(
-    drive: Drive,
-    block: int,
-    on_measuring: Callable[[Path], object] = str,
-    *,
-    refresh: bool = False,
-    seconds: float = SUSTAINED_SECONDS,
-    on_progress: Callable[[float], object] = str,
-) -> Speed:
-    """Likewise, once that cache is full."""
-    read, write = calibrate(drive, block, on_measuring)
-
-    def sustained() -> Speed:
-        return Speed(read, min(write, measure_sustained_writes(drive, block, seconds, on_progress)))
-
-    if seconds < SUSTAINED_SECONDS:  # too short for training to rely on
-        return sustained()
-    return _cached(drive, f"{block}-sustained", sustained, on_measuring, refresh)
-
-
-def _cached(
-    drive: Drive,
-    name: str,
-    measure: Callable[[], Speed],
-    on_measuring: Callable[[Path], object],
-    refresh: bool,
-) -> Speed:
     def measured() -> Speed:
         on_measuring(drive.directory)
         try:
-            return measure()
+            return measure(drive, block)
         except OSError as error:
             raise ConfigError(
                 f"Cannot measure the drive under {drive.directory}: {error.strerror or error}. "
@@ -136,7 +118,7 @@ def _cached(
             ) from None
 
     # Clusters share a home directory between hosts.
-    name = f"{socket.gethostname()}-{os.fstat(drive.fd).st_dev}-{name}.json"
+    name = f"{socket.gethostname()}-{os.fstat(drive.fd).st_dev}-{block}.json"
     path = platformdirs.user_cache_path("teraio") / name
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

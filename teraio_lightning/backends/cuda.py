@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 import torch
 
 from teraio_lightning import libc
+from teraio_lightning.backends import cuda_runtime
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION, CachingAllocator
 from teraio_lightning.backends.device import Device, Fence, Piece
 from teraio_lightning.torch_private import (
@@ -61,7 +62,7 @@ class CudaDevice(Device):
         self._streams = {self._main_id: self._main_stream}
         self._io = threading.local()
         self._uploads, self._downloads = self._new_stream(), self._new_stream()
-        self._before_spin = torch.cuda.Event()
+        self._before_spin, self._issued = torch.cuda.Event(), torch.cuda.Event()
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self._index)} (CUDA {torch.version.cuda})"
@@ -156,18 +157,14 @@ class CudaDevice(Device):
         return torch.cuda.Stream(self._index, priority=-2)
 
     def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
-        stream, current = self._downloads if to_host else self._uploads, self._current_stream()
+        stream = self._downloads if to_host else self._uploads
         for compute in self.streams():
-            stream.wait_stream(compute)
-        first, ours = stream.record_event(torch.cuda.Event(enable_timing=True)), bytes_of(storage)
-        torch.cuda.set_stream(stream)
-        try:
-            for start, address, length in pieces:
-                device, host = ours[start : start + length], _host_bytes(address, length)
-                host.copy_(device, non_blocking=True) if to_host else device.copy_(host, non_blocking=True)
-        finally:
-            torch.cuda.set_stream(current)
-        return first, stream.record_event(torch.cuda.Event(enable_timing=True))
+            self._issued.record(compute)  # a wait refers to the recording before it, so one event serves all
+            stream.wait_event(self._issued)
+        first, memory, handle = self._stamp_on(stream), address_of(storage), stream.cuda_stream
+        for start, address, length in pieces:
+            cuda_runtime.queue_copy(memory + start, address, length, handle, to_host=to_host)
+        return first, self._stamp_on(stream)
 
     def finish_copies(self) -> None:
         self._uploads.synchronize()
@@ -186,19 +183,22 @@ class CudaDevice(Device):
         )
 
     def download(self, storage: Storage, start: int, host_address: int, length: int) -> None:
-        self._copy(_host_bytes(host_address, length), _device_bytes(storage, start, length))
+        self._copy(address_of(storage) + start, host_address, length, to_host=True)()
 
-    def upload(self, storage: Storage, start: int, host_address: int, length: int) -> None:
-        self._copy(_device_bytes(storage, start, length), _host_bytes(host_address, length))
+    def upload(self, storage: Storage, start: int, host_address: int, length: int) -> Fence:
+        return self._copy(address_of(storage) + start, host_address, length, to_host=False)
+
+    def _copy(self, on_device: int, on_host: int, length: int, *, to_host: bool) -> Fence:
+        stream = self._io_stream()
+        cuda_runtime.queue_copy(on_device, on_host, length, stream.cuda_stream, to_host=to_host)
+        done: Fence = stream.record_event(torch.cuda.Event(blocking=True)).synchronize
+        return done
 
     def copy_within(self, target: Storage, at: int, source: Storage, start: int, length: int) -> None:
         """Like `upload`, from device memory."""
-        self._copy(_device_bytes(target, at, length), _device_bytes(source, start, length))
-        self._io_stream().synchronize()
-
-    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         with torch.cuda.stream(self._io_stream()):
-            target.copy_(source)  # waits for this stream alone
+            _device_bytes(target, at, length).copy_(_device_bytes(source, start, length))
+        self._io_stream().synchronize()
 
     def run_small(self, work: Callable[[], _Result]) -> _Result:
         # A side stream would need a page of the allocator's for itself.
@@ -217,18 +217,23 @@ class CudaDevice(Device):
             status = runtime.cudaHostRegister(address, size, _HOST_REGISTER_PORTABLE)
         if int(status):
             del _registered[address]
+            cuda_runtime.forget_error()
             raise OSError(errno.ENOMEM, f"could not pin host memory ({runtime.cudaGetErrorString(status)})")
 
         def unregister() -> None:
             if _registered.get(address) is memory:
                 runtime.cudaHostUnregister(address)
+                libc.show_to_children(address, size)
                 del _registered[address]
 
         return unregister
 
     def stamp(self) -> torch.cuda.Event:
+        return self._stamp_on(self._current_stream())
+
+    def _stamp_on(self, stream: torch.cuda.Stream) -> torch.cuda.Event:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(self._current_stream())
+        event.record(stream)
         return event
 
     def fall_behind(self) -> None:
@@ -251,10 +256,6 @@ class CudaDevice(Device):
 
     def set_rng_state(self, state: torch.Tensor) -> None:
         torch.cuda.set_rng_state(state, self._index)
-
-
-def _host_bytes(address: int, length: int) -> torch.Tensor:
-    return bytes_of(storage_at(address, torch.device("cpu"), length))
 
 
 def _device_bytes(storage: Storage, start: int, length: int) -> torch.Tensor:

@@ -66,6 +66,7 @@ class CachingAllocator:
         self._budget, self._cap = budget, int(fraction * total)
         self._reachable = self._cap
         self._most_small = self._most_on_side_streams = 0
+        self._old_peak = self._raw_stats()["reserved_bytes"]["small_pool"]["peak"]  # from before training
         self.check_free_memory()
 
     def _expand_segments(self) -> None:
@@ -115,7 +116,10 @@ class CachingAllocator:
     def overhead(self, tracked: int) -> int:
         """The part of the budget that holds something other than the `tracked` bytes, or cannot be had."""
         stats = self._raw_stats()
-        self._most_small = max(self._most_small, stats["reserved_bytes"]["small_pool"]["current"])
+        small = stats["reserved_bytes"]["small_pool"]  # a flush may have shrunk it since the last look
+        self._most_small = max(
+            self._most_small, small["current" if small["peak"] == self._old_peak else "peak"]
+        )
         # Tracked bytes include those in the other pools, so only what is left for their growth counts here.
         pool = max(self._reachable - self._other_pools(), 0) // _PAGE * _PAGE
         unusable = self._budget - pool - self._most_small - self._most_on_side_streams

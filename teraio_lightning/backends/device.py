@@ -60,8 +60,8 @@ class Device(ABC):
         """Copies to registered host memory, and returns when the bytes are there."""
 
     @abstractmethod
-    def upload(self, storage: Storage, start: int, host_address: int, length: int) -> None:
-        """Copies from registered host memory, and returns when the bytes are there."""
+    def upload(self, storage: Storage, start: int, host_address: int, length: int) -> Fence | None:
+        """Copies from registered host memory. If the bytes are not there yet, the result waits for them."""
 
     @abstractmethod
     def stamp(self) -> Any:

@@ -9,23 +9,46 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from teraio_lightning import libc
-from teraio_lightning.backends.extents import PAGE, Extents
+from teraio_lightning.backends.extents import Extents, gaps
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.units import MIB, round_up
 
 _GROWTH = 64 * MIB
+_BLOCK_DEVICES = Path("/sys/class/block")
 _IN_RAM = {"tmpfs", "ramfs", "devtmpfs"}
 _ON_NETWORK = {"nfs", "nfs4", "cifs", "smb3", "9p", "ceph", "glusterfs", "lustre", "gpfs", "beegfs", "fuse"}
 
 
-def file_system(directory: Path) -> str:
+def _mount_of(directory: Path) -> Any:
     resolved = directory.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if resolved.is_relative_to(m.mountpoint)]
-    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
+    return max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
+
+
+def file_system(directory: Path) -> str:
+    return str(mount.fstype) if (mount := _mount_of(directory)) else "unknown"
+
+
+def is_system_drive(directory: Path) -> bool:
+    """Whether it lies on a disk that also holds `/` or the user's home, in any partition or volume."""
+    if file_system(directory) in _IN_RAM:
+        return False
+    return not _disks_under(directory).isdisjoint(_disks_under(Path("/")) | _disks_under(Path.home()))
+
+
+def _disks_under(directory: Path) -> set[str]:
+    def disks(node: Path) -> set[str]:
+        if below := list(node.glob("slaves/*")):  # LVM, LUKS and RAID
+            return set().union(*map(disks, below))
+        return {(node.resolve().parent if (node / "partition").exists() else node).name}
+
+    mount = _mount_of(directory)
+    return disks(_BLOCK_DEVICES / Path(mount.device).resolve().name) if mount else set()
 
 
 def drawback(directory: Path) -> str | None:
@@ -110,11 +133,8 @@ class Drive:
 
     def keep_only(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Gives back the disk space outside some ranges, whose mappings will keep the file alive."""
-        start = 0
-        for offset, length in [*sorted(ranges), (self.size, 0)]:
-            if offset > start:
-                libc.punch_hole(self.fd, start, offset - start)
-            start = round_up(offset + length, PAGE)
+        for start, length in gaps(ranges, self.size):
+            libc.punch_hole(self.fd, start, length)
 
     def close(self) -> None:
         descriptor, self.fd = self.fd, -1

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from teraio_lightning.units import round_up
 
 PAGE = 4096
+
+
+def gaps(ranges: Iterable[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]:
+    """The starts and lengths of the whole pages below `size` that lie outside these starts and lengths."""
+    start = 0
+    for offset, length in [*sorted(ranges), (size, 0)]:
+        if offset > start:
+            yield start, offset - start
+        start = round_up(offset + length, PAGE)
 
 
 class Extents:
@@ -15,7 +24,7 @@ class Extents:
 
     def __init__(self, capacity: float = float("inf")) -> None:
         self.end = 0
-        self._capacity = capacity
+        self.capacity = capacity  # if it is lowered, ranges beyond it are no longer handed out
         self._by_length: list[tuple[int, int]] = []
         self._length_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
@@ -23,14 +32,15 @@ class Extents:
     def take(self, size: int) -> int | None:
         """The start of a free range, or None when the capacity has none."""
         size = round_up(size, PAGE)
-        index = bisect_left(self._by_length, (size, 0))
-        if index < len(self._by_length):
+        for index in range(bisect_left(self._by_length, (size, 0)), len(self._by_length)):
             length, start = self._by_length[index]
+            if start + size > self.capacity:
+                continue
             self._remove(start)
             if length > size:
                 self._add(start + size, length - size)
             return start
-        if self.end + size > self._capacity:
+        if self.end + size > self.capacity:
             return None
         self.end += size
         return self.end - size

@@ -173,7 +173,7 @@ def _round_trip(file: GdsFile, device: CudaDevice) -> bool:
     pattern, host = os.urandom(_PROBE_SIZE), Mapping(_PROBE_SIZE)
     memory = device.allocate_for_io(2 * _PROBE_SIZE)
     host.view()[:] = pattern
-    device.upload(memory, 0, host.address, _PROBE_SIZE)
+    device.upload(memory, 0, host.address, _PROBE_SIZE)()
     offset = file.drive.take(_PROBE_SIZE)
     file.write(memory, Chunk(0, offset, _PROBE_SIZE))
     file.read(memory, Chunk(_PROBE_SIZE, offset, _PROBE_SIZE))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from statistics import median
 from typing import Any
 
+from teraio_lightning import libc
 from teraio_lightning.backends import Device
-from teraio_lightning.backends.extents import PAGE, Extents
+from teraio_lightning.backends.calibration import Speed
+from teraio_lightning.backends.extents import PAGE, Extents, gaps
 from teraio_lightning.backends.io_threads import Chunk
 from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.errors import ConfigError
@@ -19,19 +22,24 @@ from teraio_lightning.units import MIB, format_size, round_up
 
 _SLAB = 64 * MIB  # pinned at a time, since the driver holds up kernel launches meanwhile
 _SLABS_AHEAD = 4
+_USABLE = 0.97
 _MEASURED_COPIES = 4  # in a row
 
 
 class StreamTransfer(Transfer):
     """Owns the event that follows a copy to or from pinned memory."""
 
-    on_stream = True
+    on_stream, _ended = True, False
 
     def __init__(self, device: Device, done: Any, owner: Any) -> None:
         self._device, self._done, self.owner = device, done, owner
 
+    def has_ended(self) -> bool:
+        self._ended = self._ended or self._device.has_passed(self._done)
+        return self._ended
+
     def wait(self) -> None:
-        for stream in self._device.streams():
+        for stream in () if self._ended else self._device.streams():
             stream.wait_event(self._done)
 
     def expedite(self) -> None:
@@ -46,7 +54,7 @@ class HostArena:
     """Owns one range of RAM. A thread of its own pins that slab by slab, a little ahead of its use."""
 
     def __init__(self, capacity: int, device: Device) -> None:
-        self.capacity = capacity
+        self.largest = capacity  # `capacity` is less while the system is short of RAM
         self.extents = Extents(capacity)
         self._device = device
         try:
@@ -57,9 +65,22 @@ class HostArena:
                 'Give a smaller size, or a share of the free RAM such as "50%".'
             ) from None
         self._pinning = ThreadPoolExecutor(1, "teraio pinning")
-        self._slabs: list[Future[None]] = []
-        self._unregister: list[Callable[[], None]] = []
+        self._slabs: list[Future[Callable[[], object]]] = []  # each gives what unpins it
         self._refused = False
+
+    @property
+    def capacity(self) -> int:
+        return int(self.extents.capacity)
+
+    @property
+    def usable(self) -> int:
+        """What a plan may count on, since the arena fragments."""
+        return int(self.capacity * _USABLE)
+
+    @property
+    def taken(self) -> int:
+        """From the system, whether in use or not."""
+        return min(len(self._slabs) * _SLAB, self.largest)
 
     def take(self, size: int) -> int | None:
         offset = self.extents.take(size)
@@ -68,8 +89,8 @@ class HostArena:
             try:
                 self._slabs.append(self._pinning.submit(self._pin, start))
             except RuntimeError:  # Python has stopped its thread pools, and an exit handler is still at work
-                self._slabs.append(unpinned := Future[None]())
-                unpinned.set_result(None)
+                self._slabs.append(unpinned := Future[Callable[[], object]]())
+                unpinned.set_result(tuple)
         return offset
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
@@ -78,14 +99,22 @@ class HostArena:
 
     def read(self, storage: Storage, chunk: Chunk) -> None:
         for start, address, length in self.pieces(chunk):
-            self._device.upload(storage, start, address, length)
+            if arrived := self._device.upload(storage, start, address, length):
+                arrived()
 
-    def close(self) -> None:
+    def give_back(self) -> None:
+        """Returns the slabs beyond the capacity and the last copy to the system."""
+        start = round_up(max(self.capacity, self.extents.end), _SLAB)
+        self._unpin_from(start)
+        libc.discard(self.memory.address + start, max(self.largest - start, 0))
+
+    def close(self, kept: Iterable[tuple[int, int]]) -> None:
+        """Tensors go on using the ranges in `kept`, and with them the mapping."""
         self._pinning.shutdown(cancel_futures=True)
-        self._device.finish_copies()
-        while self._unregister:
-            self._unregister.pop()()
-        self.__dict__.pop("memory", None)
+        self._unpin_from(0)
+        if memory := self.__dict__.pop("memory", None):
+            for start, length in gaps(kept, self.largest):
+                libc.discard(memory.address + start, length)
 
     def pieces(self, chunk: Chunk) -> Iterator[tuple[int, int, int]]:
         """One copy cannot span two pinned ranges."""
@@ -96,31 +125,46 @@ class HostArena:
             yield chunk.start + offset - chunk.offset, self.memory.address + offset, length
             offset += length
 
-    def _pin(self, start: int) -> None:
-        if self._refused:
-            return
-        size = min(_SLAB, round_up(self.capacity - start, PAGE))
+    def _unpin_from(self, start: int) -> None:
+        self._device.finish_copies()
+        while len(self._slabs) * _SLAB > start:
+            if not self._slabs[-1].cancelled():
+                self._slabs[-1].result()()
+            self._slabs.pop()
+
+    def _pin(self, start: int) -> Callable[[], object]:
         try:
-            self._unregister.append(self._device.register(self.memory, start, size))
+            if not self._refused:
+                return self._device.register(
+                    self.memory, start, min(_SLAB, round_up(self.largest - start, PAGE))
+                )
         except OSError as error:
             self._refused = True
             warnings.warn(
                 f"Only {format_size(start)} of the host tier is pinned: {error.strerror}. Transfers to the "
-                "rest are slower. Lower host_memory to that size.",
+                "rest are slower.",
                 stacklevel=1,
             )
+        return tuple
 
 
-def measure_host_link(device: Device, size: int) -> float:
-    """Bytes a second from host RAM into `size` bytes of device memory."""
-    memory, seconds = Mapping(size), []
-    with ExitStack() as stack:
-        storage = device.allocate(size)
-        stack.callback(device.register(memory, 0, size))
+def measure_host_link(device: Device, size: int) -> Speed:
+    """Between host RAM and `size` bytes of device memory. Reads are uploads."""
+    memory = Mapping(size)
+    pieces = [(0, memory.address, size)] * _MEASURED_COPIES
+
+    def rate(*, to_host: bool, beside: bool) -> float:
+        seconds = []
         for _ in range(4):
             device.fall_behind()
-            stamps = device.queue_copies(
-                storage, [(0, memory.address, size)] * _MEASURED_COPIES, to_host=False
-            )
-            seconds.append(device.seconds_between(*stamps))
-    return size * _MEASURED_COPIES / max(min(seconds), 1e-9)
+            if beside:  # with twice as much, so that it lasts
+                device.queue_copies(storage, 2 * pieces, to_host=not to_host)
+            seconds.append(device.seconds_between(*device.queue_copies(storage, pieces, to_host=to_host)))
+            device.finish_copies()
+        return size * _MEASURED_COPIES / max(median(seconds), 1e-9)
+
+    with ExitStack() as stack:
+        storage = device.allocate(size)
+        with suppress(OSError):  # then most of the tier is not pinned either
+            stack.callback(device.register(memory, 0, size))
+        return Speed._make(rate(to_host=way, beside=both) for both in (False, True) for way in (False, True))

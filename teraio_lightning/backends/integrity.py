@@ -13,7 +13,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from math import gcd
 from typing import Any
@@ -106,7 +106,8 @@ class DeviceVerifier:
         if not self._pending:
             return
         if self._differs is None:
-            self._registered.callback(self._device.register(self._verdict, 0, PAGE))
+            with suppress(OSError):  # the driver pins no more, and the copy then waits for the card
+                self._registered.callback(self._device.register(self._verdict, 0, PAGE))
         self._differs = self._device.run_small(self._any_differs)
         self._device.join_streams()
         pieces = [(0, self._verdict.address, 1)]

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ class Chunk(NamedTuple):
     length: int
 
 
-Mover = Callable[[Storage, Chunk], None]
+Mover = Callable[[Storage, Chunk], Fence | None]  # the result waits for a copy that it has left running
 
 
 class Throttle:
@@ -58,6 +59,7 @@ class Lane:
         self.name, self.move, self.workers, self.throttle = name, move, workers, throttle
         self.queue: list[tuple[float, int, ThreadedTransfer, deque[Chunk]]] = []
         self.wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # holds the GIL less than a semaphore
+        self.landings: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.moved = 0
 
 
@@ -167,14 +169,17 @@ class IoThreads:
             lane, threads = self._workers.popitem()
             for _ in threads:
                 lane.wakeups.put(False)
-            for thread in threads:
+            for thread in reversed(threads):
+                if thread is threads[0]:  # which ends the chunks of the others
+                    lane.landings.put(None)
                 thread.join(0 if self.hung else HANG_SECONDS)
 
     def _start(self, lane: Lane) -> None:
         threads = self._workers.setdefault(lane, [])
-        while len(threads) < lane.workers:
+        while len(threads) <= lane.workers:
+            job = self._work if threads else self._land
             thread = threading.Thread(
-                target=unseen, args=(self._work, lane), name=f"teraio {lane.name}", daemon=True
+                target=unseen, args=(job, lane), name=f"teraio {lane.name}", daemon=True
             )
             thread.start()
             threads.append(thread)
@@ -182,6 +187,10 @@ class IoThreads:
     def _work(self, lane: Lane) -> None:
         while lane.wakeups.get():
             self._drain(lane)
+
+    def _land(self, lane: Lane) -> None:
+        while end := lane.landings.get():
+            end()
 
     def _drain(self, lane: Lane) -> None:
         while self._move_one_chunk(lane):
@@ -196,7 +205,7 @@ class IoThreads:
             _, _, transfer, chunks = lane.queue[0]
             chunk = chunks.popleft()
             self._at_fences += 1
-        moving = moved = False
+        moving, held, landed = False, list[Storage](), None
         try:
             try:
                 transfer.fence()
@@ -214,17 +223,38 @@ class IoThreads:
             if moving and (storage := transfer.storage()) is not None:
                 start = time.perf_counter()
                 with profiler_label(f"teraio: {lane.name}"):
-                    lane.move(storage, chunk)
-                moved = True
+                    landed = lane.move(storage, chunk)
+                held.append(storage)
                 self.note(lane.name, start, chunk.length)
-                with self._changed:
-                    transfer.unmoved -= 1
-                    is_last = not transfer.unmoved
-                if is_last and transfer.finish:
-                    transfer.finish(storage)
         except BaseException as error:  # whatever would end this thread fails the transfer instead
             transfer.error = error.with_traceback(None)
-        storage = None  # whoever hears of the end below counts on being the last to hold it
+        storage = None
+        end = partial(self._end_chunk, lane, transfer, chunk, moving, held, landed)
+        lane.landings.put(end) if landed and not self._closed else end()
+        return True
+
+    def _end_chunk(
+        self,
+        lane: Lane,
+        transfer: ThreadedTransfer,
+        chunk: Chunk,
+        moving: bool,
+        held: list[Storage],
+        landed: Fence | None,
+    ) -> None:
+        """`held` has the storage if the chunk was moved."""
+        moved = bool(held)
+        try:
+            if landed:
+                landed()
+            with self._changed:
+                transfer.unmoved -= moved
+                is_last = moved and not transfer.unmoved
+            if is_last and transfer.finish:
+                transfer.finish(held[0])
+        except BaseException as error:
+            transfer.error = error.with_traceback(None)
+        held.clear()  # whoever hears of the end below counts on being the last to hold the storage
         with self._changed:
             lane.moved += chunk.length * moved
             self._progress += 1
@@ -235,4 +265,3 @@ class IoThreads:
                 self.finished.append(transfer)
             if not transfer.remaining or transfer.cancelled or transfer.epoch != self.epoch:
                 self._changed.notify_all()
-        return True

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
+from operator import truediv
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from teraio_lightning.backends import Device, gds, integrity
-from teraio_lightning.backends.calibration import Speed, calibrate, calibrate_sustained
+from teraio_lightning.backends import Device, Fence, gds, integrity
+from teraio_lightning.backends.calibration import Speed, calibrate
 from teraio_lightning.backends.copies import HOST, Copy, Piece
 from teraio_lightning.backends.drive import Drive
 from teraio_lightning.backends.extents import PAGE
@@ -24,10 +25,9 @@ from teraio_lightning.config import Backend
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
 from teraio_lightning.torch_private import Storage, profiler_label
-from teraio_lightning.units import GIB, format_size, round_up
+from teraio_lightning.units import format_size, round_up
 
 _LONGEST_THROTTLED_CHUNK = 0.02  # seconds
-_SMALLEST_WRITE_CACHE = 8 * GIB
 
 
 class OffloadFile(Protocol):
@@ -36,7 +36,7 @@ class OffloadFile(Protocol):
     drive: Drive
 
     def write(self, storage: Storage, chunk: Chunk) -> None: ...
-    def read(self, storage: Storage, chunk: Chunk) -> None: ...
+    def read(self, storage: Storage, chunk: Chunk) -> Fence | None: ...
     def close(self) -> None: ...
 
 
@@ -111,27 +111,31 @@ class Store:
     def speeds(self) -> list[Speed]:
         return [calibrate(file.drive, self.device.chunk_size, self._on_calibration) for file in self.files]
 
-    def share_of_speed(self, volume: int = 0) -> Speed:
-        """What this rank can count on from all its drives together, if it keeps `volume` bytes there."""
-        speeds, drives = self.speeds, [file.drive for file in self.files]
-        if volume > _SMALLEST_WRITE_CACHE * len(drives):
-            speeds = [
-                calibrate_sustained(drive, self.device.chunk_size, self._on_calibration) for drive in drives
-            ]
-        shares = [(speed, self._users_of(drive)) for speed, drive in zip(speeds, drives, strict=True)]
-        totals = (sum(speed[way] / users for speed, users in shares) for way in range(2))
-        return Speed(*(min(total, self._bandwidth or total) for total in totals))
+    def share_of_speed(self) -> Speed:
+        """What this rank can count on from all its drives together."""
+        users = [self._users_of(file.drive) for file in self.files]
+        totals = (sum(map(truediv, rates, users)) for rates in zip(*self.speeds, strict=True))
+        return Speed._make(min(total, self._bandwidth or total) for total in totals)
 
     def check_space(self, size: int) -> None:
         """Raises if the tiers cannot hold `size` bytes."""
         drives = {_device_of(file.drive.directory): file.drive for file in self.files}.values()
         free = sum(drive.free_space() / self._users_of(drive) for drive in drives)
         free += sum(file.drive.size for file in self.files)
+        if not self.files and size > self.host.capacity:
+            raise ConfigError(self.lack_of_ram(size))
         if (needed := size - self.host.capacity) > free:
             raise ConfigError(
                 f"Training needs at least {format_size(needed)} in {self.describe()}, where "
                 f"{format_size(free)} is free. Free some space, or add a drive to offload_dirs."
             )
+
+    def lack_of_ram(self, needed: int) -> str:
+        return (
+            f'With offload_dirs="none", this job needs at least {format_size(needed)} of host RAM, and the '
+            f"host tier has {format_size(self.host.capacity)}. Raise host_memory, or name a directory on an "
+            "SSD. `teraio estimate` gives the figure for a whole step."
+        )
 
     def _users_of(self, drive: Drive) -> int:
         return sum(_device_of(other) == _device_of(drive.directory) for other in self._all_directories)
@@ -141,6 +145,10 @@ class Store:
         return Traffic(sum(read[:HOST]), sum(written[:HOST]), read[HOST], written[HOST])
 
     def reserve_host(self, size: int) -> Copy | None:
+        if self.device.runs_ahead and self.host.capacity and not self.host.taken:
+            for file in self.files:
+                if isinstance(file, StagedFile):
+                    file.prepare()
         if (offset := self.host.take(size)) is None:
             return None
         self._reserved.add(copy := Copy([Piece(HOST, 0, offset, size)]))
@@ -168,7 +176,7 @@ class Store:
         """Loads each drive in proportion to its speed: within a large storage, and across small ones."""
         if len(self.files) == 1:
             return [(0, size)]
-        weights = [min(speed) for speed in self.speeds]
+        weights = [min(speed.read, speed.write) for speed in self.speeds]
         if size < self._chunk_size * len(weights):
             return [(min(range(len(weights)), key=lambda m: (self._assigned[m] + size) / weights[m]), size)]
         lengths = [int(size * weight / sum(weights)) // PAGE * PAGE for weight in weights[:-1]]
@@ -278,9 +286,9 @@ class Store:
         self.threads.close()
         if not self.threads.hung:  # a thread that wakes up later must not find its descriptor reused
             self.verifier.close()
-            self.host.close()
             self.forks.note_exits()
             self.keep_only(())
+            self.host.close(self._ranges(HOST))
             for medium, file in enumerate(self.files):
                 file.drive.keep_only(self._ranges(medium))
             self._close_files()

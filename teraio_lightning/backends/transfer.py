@@ -13,6 +13,10 @@ class Transfer(ABC):
     error: BaseException | None = None
     on_stream = False  # it is queued on the device: it cannot fail, and `wait` never blocks
 
+    def has_ended(self) -> bool:
+        """If so, `wait` costs no time. False may also mean that nobody knows."""
+        return False
+
     @abstractmethod
     def wait(self) -> None:
         """Whatever the device is given from now on runs after the transfer. This may block the caller."""

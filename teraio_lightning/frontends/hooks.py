@@ -58,15 +58,15 @@ class Hooks:
     def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._inside or not self._starts_backward(args[0]):
             return original(*args, **kwargs)
-        creates_graph = args[3] and not kwargs.get("accumulate_grad")  # then another pass is to come
+        creates_graph = args[3] and not kwargs.get("accumulate_grad")
         try:
             self._inside = True
             with nullcontext() if creates_graph else self.loop.around_backward():
                 result = original(*args, **kwargs)
         finally:
             self._inside = False
-        if self._session.is_open and not creates_graph:
-            self.loop.after_backward()
+        if self._session.is_open:
+            self.loop.after_backward(creates_graph=bool(creates_graph))
         return result
 
     def _starts_backward(self, roots: Any) -> bool:

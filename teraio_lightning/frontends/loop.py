@@ -21,6 +21,7 @@ from teraio_lightning.torch_private import version_of
 _RETIRED = 16  # updates by others, after which a step no longer waits for an optimizer
 # Calls of one module with no backward pass, without and with gradients, that show a batch to be evaluation.
 _MOST_CALLS = (4, 4096)
+_MOST_INNER_PASSES = 8  # that make a graph, before a loop that has had no other counts as one of torch.func
 _NEVER = 1 << 30
 
 
@@ -36,6 +37,7 @@ class Loop:
         self._stepped: WeakSet[Optimizer] = WeakSet()  # in this step
         self._calls: Counter[int] = Counter()  # of each module, in this batch
         self._training = self._evaluating = self._after_backward = self._skipped = self._marked = False
+        self._graph_passes: int | None = 0  # backward passes that made a graph, until one did not
         self._weights: list[object] = []  # as the backward pass left them
         self._batches, self._window = 0, 1  # of this step so far, and of the last
 
@@ -72,8 +74,15 @@ class Loop:
         ends_step = self._training and len(optimizers) == 1 and self._batches + 1 == self._window
         return self._session.updates.starting_early(optimizers[0]) if ends_step else nullcontext()
 
-    def after_backward(self) -> None:
-        if self._trained:
+    def after_backward(self, *, creates_graph: bool) -> None:
+        """A pass that creates a graph is as a rule followed by another, but `torch.func` makes only those."""
+        self._graph_passes = (
+            self._graph_passes + 1 if creates_graph and self._graph_passes is not None else None
+        )
+        if creates_graph:
+            if (self._graph_passes or 0) > (0 if self._optimizers else _MOST_INNER_PASSES):
+                self._after_backward, self._weights = self._training, []
+        elif self._trained:
             self._after_backward = self._training
             self._weights = [] if self._optimizers else self._versions_of_weights()
         else:  # no module marks where a batch starts
@@ -84,6 +93,7 @@ class Loop:
         waits = {other: n + 1 for other, n in self._optimizers.items() if n + 1 < _RETIRED}
         self._optimizers = WeakKeyDictionary(waits | {optimizer: 0})
         self._stepped.add(optimizer)
+        self._after_backward |= self._training and bool(self._graph_passes)
 
     def after_scaler_update(self) -> None:
         self._skipped = self._training and not self._stepped

@@ -62,17 +62,20 @@ class OffloadingStrategy(ParallelStrategy):
         Args:
             memory_budget: Device memory that training may use, per rank: bytes, "20GiB", or a share of
                 what is free, such as "80%". Default: 90%.
-            offload_dirs: A directory, several, or a mapping from local rank to either. Default: /var/tmp.
-            host_memory: Size of the host RAM tier, per rank. Default: half the free RAM, divided among
+            offload_dirs: A directory, several, or a mapping from local rank to either. "none" offloads to
+                host RAM alone. Default: /var/tmp.
+            host_memory: Size of the host RAM tier, per rank. Default: 80% of the free RAM, divided among
                 local ranks, on CUDA; none on CPU.
             ssd_bandwidth: Cap in bytes a second, in each direction, per rank. Default: none.
-            max_ssd_writes: Cap on what is written to SSD in a day, per rank: "10TB/day". Default: none.
+            max_ssd_writes: Cap on what is written to SSD in a day, per rank: "10TB/day" or "unlimited".
+                Default: 10 TB and then 3 TB a day on the system's drive, and none on others.
             min_tensor_size: Smaller storages stay resident. Default: 1 MiB.
             profile_steps: Profile at least this many optimizer steps. Default: the fewest that do.
             profile_epochs: Profile this many epochs instead.
             backend: "auto" uses GPUDirect Storage where it works, "gds" insists, "posix" never tries.
             checksums: Verify everything that is read back from the SSD. Default: true.
-            plan_file: A JSON file that the plan is saved to, and reused from to skip profiling.
+            plan_file: A JSON file that the plan is saved to, and reused from to skip profiling. Default:
+                one in the user's cache.
             recompute: Whether the plan may drop activations and compute them again. Default: true.
         """
         given = locals()

@@ -4,6 +4,7 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
 #include <cstring>
 
 #include "registry.h"
@@ -41,6 +42,24 @@ void for_each_storage(const c10::IValue& value, Visit&& visit) {
   for (const auto& part : parts) visit(part.storage().unsafeGetStorageImpl());
 }
 
+// Adds up the time outside operators. Python cannot, since waking it takes longer than that time itself.
+class Stopwatch {
+  using Clock = std::chrono::steady_clock;
+  static inline Clock::time_point left_;
+
+ public:
+  explicit Stopwatch(bool runs) : runs_(runs) {
+    if (runs_)
+      shared->host_nanoseconds += (Clock::now() - left_) / std::chrono::nanoseconds(1), left_ = Clock::now();
+  }
+  ~Stopwatch() {
+    if (runs_) left_ = Clock::now();
+  }
+
+ private:
+  bool runs_;
+};
+
 class Call {
  public:
   static inline thread_local Call* current = nullptr;
@@ -56,6 +75,7 @@ class Call {
 
   template <class Kernel>
   void run(Kernel&& kernel) {
+    Stopwatch stopwatch(shared->recording && !thread.lock_depth && is_training_thread());
     std::optional<Scope> scope;
     {
       Lock lock;
@@ -174,15 +194,19 @@ class Call {
       if (c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).id() != shared->main_stream)
         return false;
     }
+    if (flags_ & kReplayed) return has_room(shared->replay_room);
     if (!expected) return shared->resident < shared->plentiful;
     if (expected->wakes || given_ > expected->given || shared->now >= shared->wake_at) return false;
-    int64_t room = expected->growth + expected->workspace;
+    return has_room(expected->growth + expected->workspace);
+  }
+
+  static bool has_room(int64_t room) {
     if (room > shared->until_check) return false;  // malloc may have to return its free pages first
-    auto has_room = [&] {
+    auto fits = [&] {
       return shared->resident + room <= shared->limit &&
              (!shared->compacting || room <= std::max(shared->largest_free, kLargestSmallBlock));
     };
-    return has_room() || (registry.sweep(false), has_room());
+    return fits() || (registry.sweep(false), fits());
   }
 
   // Keeps the operands where they are while the lock is released.

@@ -137,8 +137,8 @@ int64_t gate_list(bool small_too) {
   });
   return listed.size();
 }
-int64_t gate_choose(int64_t size, int64_t* stop) {
-  return listed.clear(), *stop = layout.choose(block_size(size), listed), listed.size();
+int64_t gate_choose(int64_t size, int64_t most, int64_t* stop) {
+  return listed.clear(), *stop = layout.choose(block_size(size), most, listed), listed.size();
 }
 
 Record* gate_pop_dead() {  // Python's capsule keeps the record alive

@@ -72,9 +72,10 @@ class Layout {
     if (reusable) add_free(range.start, range.stop);
   }
 
-  // Returns where the range of `size` bytes that is cheapest to clear stops, or 0, and who is in it.
+  // Returns where the range of `size` bytes that is cheapest to clear stops, and who is in it. That is 0 if
+  // there is none, or if it would cost more than copying `most` bytes.
   // Surplus space is left at its low end, where the allocator places the blocks that move.
-  int64_t choose(int64_t size, std::vector<Record*>& chosen) const {
+  int64_t choose(int64_t size, double most, std::vector<Record*>& chosen) const {
     std::vector<std::pair<double, int64_t>> windows;  // a lower bound on the cost, and the stop
     auto low = ranges_.begin();
     double bound = 0;
@@ -92,7 +93,7 @@ class Layout {
     }
     auto tried = windows.begin() + std::min(windows.size(), kMostWindowsTried);
     std::partial_sort(windows.begin(), tried, windows.end());
-    double least = INFINITY;
+    double least = most;
     int64_t best = 0;
     for (auto at = windows.begin(); at != windows.end() && at->first < least; ++at) {
       if (at >= tried && best) break;

@@ -35,7 +35,7 @@ _FUNCTIONS: dict[str, tuple[Any, int]] = {
     **dict.fromkeys(("add_segment", "add_free", "take", "place", "vacate"), (None, 2)),
     "pin_in_scope": (c_bool, 1),
     "share": (py_object, 1),
-    "choose": (c_int64, 2),
+    "choose": (c_int64, 3),
     "exchange": (None, 3),
 }
 

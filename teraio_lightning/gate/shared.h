@@ -32,7 +32,7 @@ struct Shared {
   int64_t enabled, device_kind, device_index, main_stream, simulated, min_size, slice_size;
   int64_t limit, plentiful, resident, live, peak, peak_demand, until_check;
   int64_t clock, operators, launched, deaths;
-  int64_t recording, troubled, casting, unverified, awaits_python;
+  int64_t recording, troubled, casting, unverified, awaits_python, host_nanoseconds, replay_room;
   const Expected* expected;
   const int64_t* slots;
   Record** bound;

@@ -101,6 +101,8 @@ class Shared(Structure):
     casting: int  # `CastCache` is active
     unverified: int  # see TO_HOST
     awaits_python: int  # the idle callback is to run when the user's Python next does
+    host_nanoseconds: int  # that the user's code has taken between operators, while recording
+    replay_room: int  # what the operator that a recipe is running again allocated the first time
     expected: int  # this and the next two are the addresses of `TraceMatcher`'s tables, or 0
     slots: int
     bound: int

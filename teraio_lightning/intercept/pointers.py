@@ -100,10 +100,13 @@ class Pointers:
 
     def _lend(self, record: StorageRecord, caller: FrameType) -> tuple[Condition, Condition]:
         """Returns when the pointer's time is over, and when enough others have followed it."""
-        if record.state or not record.pins or (record.watched and not record.exposed):
+        is_relied_on = (record.watched and not record.exposed) or record in self._executor.recomputer.sources
+        if record.state or not record.pins or is_relied_on:
             self._executor.access([record], writes=True)
-        else:  # the plan knows of it already
+        else:  # it stays in memory anyway, and has nothing that a write would outdate
             record.version += 1
+            for recorder in () if record.is_weight else self._executor.step.recorders:
+                recorder.note_write(record)
         self._count += 1
         count, until = self._count + _POINTERS, shared.operators + _OPERATORS
 

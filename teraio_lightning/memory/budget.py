@@ -12,6 +12,8 @@ UNLIMITED = 1 << 60
 SLICE = 1 / 16  # of the budget: the most that one part of a split operator or update touches
 
 _CACHE_HEADROOM = 2 / 3  # for the CPU's caching allocator; the rest is for malloc's free blocks
+# On a GPU, compaction needs room for a few typical tensors, which matters where those are large.
+_FREE_BLOCKS, _MOST_HEADROOM = 4, 0.08
 
 
 class Budget:
@@ -23,7 +25,9 @@ class Budget:
         shared.slice_size = int(total * SLICE)
         self.overhead = 0  # the most untracked memory since the last step began
         self._step_overhead = 0  # and since this one did
+        self.typical_size = 0  # of the training step's tensors: half of all bytes are in larger ones
         self.needed = 0  # by the running operator, if that exceeds the total
+        self.other_cause = ""  # why that is, if a larger budget is not the answer
 
     def update(self, incoming: int, *, offloading: bool) -> None:
         """Asks the device what else takes memory. `incoming` bytes are about to be allocated."""
@@ -34,6 +38,8 @@ class Budget:
         self._step_overhead = max(self._step_overhead, overhead)
         self.overhead = max(self.overhead, self._step_overhead)
         headroom = device.headroom(self.total, offloading=offloading)
+        if device.allocator:
+            headroom = max(headroom, min(_FREE_BLOCKS * self.typical_size, int(self.total * _MOST_HEADROOM)))
         self.limit = shared.limit = self.total - self.overhead - headroom
         if offloading and device.reads_host:
             from_before = max(shared.resident - shared.allocated, 0)  # tensors of PyTorch's own allocator
@@ -68,4 +74,4 @@ class Budget:
         words = (
             "DefaultCPUAllocator: can't allocate memory" if self._device.reads_host else "CUDA out of memory"
         )
-        return BudgetError(f"{words}. {message}")
+        return BudgetError(f"{words}. {self.other_cause or message}")

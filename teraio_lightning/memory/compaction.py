@@ -23,6 +23,8 @@ from teraio_lightning.memory.residency import Residency
 from teraio_lightning.torch_private import Storage, address_of, profiler_label
 from teraio_lightning.units import round_up
 
+_CHEAP, _ANY_COST = 8, 1 << 62  # in bytes copied on the device: for each byte wanted, and in all
+
 
 class Compactor:
     """Moves or evicts resident storages to make way for an allocation."""
@@ -42,19 +44,25 @@ class Compactor:
         self._free_elsewhere = -1  # in the large blocks of other streams, at the last snapshot
         shared.compacting = True
 
-    def make_contiguous(self, size: int) -> None:
-        """Where no range can be cleared, the allocator is left to flush."""
+    def make_contiguous(self, size: int, *, can_wait: bool) -> bool:
+        """False if no range can be cleared. An allocation then makes the allocator flush.
+
+        A caller that `can_wait` clears a range only by copies. Evicting would undo other prefetches.
+        """
         if size <= max(LARGEST_SMALL_BLOCK, shared.largest_free):
-            return
+            return True
         with profiler_label("teraio: compaction"):
             self._residency.collect()
             self._residency.poll()
+            while size > shared.largest_free and self._residency.free_one():
+                pass
             if size > shared.largest_free and self._unexplained_bytes():
                 self._take_snapshot()
             if size > shared.largest_free:
-                stop = ctypes.c_int64()
-                records = self._registry.listed(native.choose(size, ctypes.addressof(stop)))
+                stop, most = ctypes.c_int64(), size * _CHEAP if can_wait else _ANY_COST
+                records = self._registry.listed(native.choose(size, most, ctypes.addressof(stop)))
                 self._clear(range(stop.value - round_up(size, ALIGNMENT), stop.value), records)
+        return size <= shared.largest_free
 
     def check(self) -> None:
         """Forgets the map if unseen code has allocated in it, or emptied the cache."""

@@ -18,7 +18,7 @@ from teraio_lightning.gate.library import locked, native, unlocked
 from teraio_lightning.gate.shared import CPU, CUDA, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.compaction import Compactor
-from teraio_lightning.memory.eviction import EvictionPolicy
+from teraio_lightning.memory.eviction import EvictionPolicy, can_evict
 from teraio_lightning.memory.pins import Pins
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
@@ -31,7 +31,7 @@ _WRITE_AHEAD = 0.05  # of the budget: evicted beyond the need, so that unplanned
 # Of the limit: below this, memory is plentiful. A capped allocator refuses what is too large for the rest.
 _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 # Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
-_CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 16
+_CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 2
 _POLL_SECONDS = 0.0005
 
 _Result = TypeVar("_Result")
@@ -52,6 +52,7 @@ class Counters:
 
     unplanned_fetches: int = 0
     unplanned_bytes: int = 0  # evicted or fetched outside any plan
+    misses: int = 0  # operators that the plan did not expect
     recomputed_bytes: int = 0
     early_slices: int = 0
     peak: int = 0  # of the steps before this one
@@ -102,6 +103,8 @@ class MemoryManager:
             for record in records:
                 record.last_use = now
                 absent |= record.state
+            if shared.resident + growth > shared.limit:  # see Note [Deaths] in gate/registry.h
+                self.residency.collect()
             if absent & DROPPED:
                 for record in records:
                     if record.state == DROPPED:
@@ -190,6 +193,27 @@ class MemoryManager:
         self.residency.collect()
         self._free_up_to(self.budget.total)
 
+    def shrink_host_tier(self, capacity: int) -> None:
+        """Moves what lies beyond the new capacity to the drive, and gives that RAM back to the system."""
+        self.store.host.extents.capacity = capacity
+        records = list(self.registry.wrapped.values())
+        self.move_to_drive([r for r in records if r.host_copy and sum(r.host_copy.pieces[0][2:]) > capacity])
+        self.store.host.give_back()
+
+    def move_to_drive(self, records: list[StorageRecord]) -> None:
+        """Frees their room in the host tier. Those that are away pass through the device's memory."""
+        for record in records:
+            if (_alive := record()) is None or not record.host_copy:
+                continue
+            was_away = record.state == EVICTED
+            self.make_resident([record])
+            self.residency.release_host_copy(record)
+            if was_away and can_evict(record):
+                if self.lookahead:
+                    self.lookahead.schedule_fetch(record)
+                self.residency.evict(record, to_host=False)
+        self.residency.collect()
+
     def _evict_unplanned(self, record: StorageRecord) -> bool:
         if self.lookahead:
             self.lookahead.schedule_fetch(record)
@@ -239,6 +263,7 @@ class MemoryManager:
         if not self.residency.writable:
             return
         budget, pinned = self.budget, self.pinned_bytes()
+        self._note_full_host_tier(size)
         unavoidable = shared.resident + size - pinned + budget.overhead
         if unavoidable > budget.total:
             budget.needed = max(budget.needed, unavoidable)
@@ -250,6 +275,14 @@ class MemoryManager:
                 "memory_budget is exceeded.",
                 stacklevel=2,
             )
+
+    def _note_full_host_tier(self, size: int) -> None:
+        """Without a drive, that and not the budget may be why nothing more can leave."""
+        stuck = not self.store.files and any(
+            can_evict(record) and record.last_use != shared.clock for record in self.registry.offloadable()
+        )
+        needed = max(shared.live + size - shared.limit, self.store.host.capacity + size)
+        self.budget.other_cause = self.store.lack_of_ram(needed) if stuck else ""
 
     def verify(self, *, wait: bool) -> None:
         """Raises if a GPU has read damaged bytes from the drive. The model is then not to be trusted."""
@@ -264,7 +297,9 @@ class MemoryManager:
 
     def stall(self, record: StorageRecord | None = None) -> None:
         """Waits for that storage's transfer, or else for any."""
-        if record.transfer if record else self.residency.in_flight:
+        if record and record.transfer and record.transfer.has_ended():
+            self.residency.wait(record)
+        elif record.transfer if record else self.residency.in_flight:
             self._timed(partial(self.residency.wait, record))
 
     def _prefetch_or_stall(self, reserved: int, record: StorageRecord | None) -> None:
@@ -290,12 +325,13 @@ class MemoryManager:
         share = _PLENTIFUL_IF_CAPPED if self.device.allocator else _PLENTIFUL
         return 0 if self.residency.offloading else int(shared.limit * share)
 
-    def before_allocation(self, size: int) -> None:
-        """Sees to it that the allocator has `size` bytes in one piece. The caller has made room."""
+    def before_allocation(self, size: int, *, can_wait: bool = False) -> bool:
+        """Sees to it that the allocator has `size` bytes in one piece, if it can. There must be room."""
         if size > shared.until_check:
             self.check_device(size)
         if self._compactor and not self.device.is_on_side_stream():
-            self._compactor.make_contiguous(size)
+            return self._compactor.make_contiguous(size, can_wait=can_wait)
+        return True
 
     def after_allocation(self) -> None:
         if shared.until_check < 0:
@@ -363,6 +399,7 @@ class MemoryManager:
                 self._repack_inputs()
             yield
             wanted *= 2
+        self._note_full_host_tier(wanted)
         raise self.budget.out_of_memory(what, self.pinned_bytes())
 
     def _repack_inputs(self) -> None:

@@ -63,6 +63,9 @@ class Pins:
             self._release(number)
         return bool(number)
 
+    def holds(self, record: StorageRecord) -> bool:
+        return bool(record.pins) and any(record in pin.records for pin in self.active.values())
+
     def any_ends_by_itself(self) -> bool:
         return any(pin.ends_by_itself for pin in self.active.values())
 

@@ -57,15 +57,18 @@ class Residency:
         if (storage := record()) is None or record.state != RESIDENT:
             return False
         self._start_offloading()
+        to_host = to_host or not self._store.files
+        if record.exposed and to_host and self._device.runs_ahead and self.writable:
+            self.mark_dirty(record)  # comparing checksums would stop the host, which copying again does not
         self._check_copies(record, storage)
         self._spare_copies.pop(record, None)
         copy = None
         if not to_host and self.writable:
-            self._release_host_copy(record)
+            self.release_host_copy(record)
         elif record.host_copy is None and self.writable:
             copy = record.host_copy = self._reserve_host(record.size)
         if record.host_copy is None and record.ssd_copy is None:
-            if not self.writable:
+            if not (self.writable and self._store.files):
                 return False
             try:
                 copy = record.ssd_copy = self._store.reserve_ssd(record.size)
@@ -138,14 +141,15 @@ class Residency:
     def mark_dirty(self, record: StorageRecord) -> None:
         """A storage that is in memory is about to change, so its copies are of no more use."""
         record.checksum, record.exposed = None, False
-        self._release_host_copy(record)
+        self.release_host_copy(record)
         if copy := record.ssd_copy:
             record.ssd_copy = None
             self._store.release(copy)
 
     def expose(self, record: StorageRecord) -> None:
-        """Unseen code may change this resident storage. A weight keeps its copies unless that happens."""
-        storage, has_copy = record(), record.ssd_copy or record.host_copy
+        """Unseen code may change this resident storage. A weight's copy on the drive stays unless it does."""
+        storage = record()
+        has_copy = record.ssd_copy or (record.host_copy and not self._device.runs_ahead)
         if (
             has_copy
             and record.is_weight
@@ -196,7 +200,7 @@ class Residency:
         """Frees a resident storage that can be recomputed."""
         self._start_offloading()
         if (storage := record()) is not None and record.state == RESIDENT:
-            self._release_host_copy(record)
+            self.release_host_copy(record)
             self._take_memory(record, storage, self._device.placeholder(record.size), DROPPED)
 
     def track_dropped(self, size: int) -> tuple[Storage, StorageRecord]:
@@ -391,10 +395,10 @@ class Residency:
 
     def _reserve_host(self, size: int) -> Copy | None:
         while (copy := self._store.reserve_host(size)) is None and self._spare_copies:
-            self._release_host_copy(next(iter(self._spare_copies)))
+            self.release_host_copy(next(iter(self._spare_copies)))
         return copy
 
-    def _release_host_copy(self, record: StorageRecord) -> None:
+    def release_host_copy(self, record: StorageRecord) -> None:
         if copy := record.host_copy:
             self._spare_copies.pop(record, None)
             record.host_copy = None

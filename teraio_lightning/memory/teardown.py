@@ -115,7 +115,7 @@ class Teardown:
 
     def _give_mapping(self, record: StorageRecord, storage: Storage) -> None:
         """Leaves an evicted CPU storage as a mapping of its copy, which takes no RAM of its own."""
-        store, copy = self._memory.store, record.ssd_copy
+        store, copy = self._memory.store, record.ssd_copy or record.host_copy
         assert copy is not None
         copy.permanent = True
         self._residency.give_memory(record, store.map(copy))
@@ -132,10 +132,11 @@ class Teardown:
         used = list(dict.fromkeys(self._registry.gather(tensors)))
         on_cpu: dict[StorageRecord | None, Storage] = {}
         for record in self._write_out(used):
-            assert record.ssd_copy is not None
-            record.ssd_copy.permanent = True
-            on_cpu[record] = store.map(record.ssd_copy)
-            store.guard(on_cpu[record], record.ssd_copy)
+            copy = record.ssd_copy or record.host_copy
+            assert copy is not None
+            copy.permanent = True
+            on_cpu[record] = store.map(copy)
+            store.guard(on_cpu[record], copy)
             self._verify(on_cpu[record])
         for record in used:
             if record not in on_cpu and (storage := record()) is not None:
@@ -165,27 +166,30 @@ class Teardown:
             return tensor.cpu()
 
     def _write_out(self, records: list[StorageRecord]) -> list[StorageRecord]:
-        """Returns those that are now on the SSD alone. What cannot be written simply stays in memory."""
-        memory, residency = self._memory, self._residency
+        """Returns those that are now on the SSD, or in the host tier if there is none. The rest stay."""
+        memory, residency, has_drive = self._memory, self._residency, bool(self._memory.store.files)
         records = [record for record in records if record.offloadable and not record.pins]
-        if (size := sum(record.size for record in records)) > (GIB if memory.device.reads_host else 0):
+        if (size := sum(record.size for record in records)) > GIB * memory.device.reads_host and has_drive:
             self._log(
                 f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "
                 "so they move to the CPU as mappings of the offload file. Writing and verifying them"
             )
         for record in records:
-            if record.state == DROPPED or (record.host_copy and not record.ssd_copy):
+            if record.state == DROPPED or (has_drive and record.host_copy and not record.ssd_copy):
                 memory.make_resident([record])
             elif record.state == FETCHING or record.host_copy:
                 residency.cancel(record)
             if can_evict(record):
                 residency.evict(record, to_host=False)
-        while residency.in_flight:
-            memory.stall()
+        while residency.in_flight or residency.next_download():
+            memory.stall(residency.next_download())
+        memory.device.finish_copies()
         residency.write_failure = None
         while residency.free_one():
             pass
-        return [record for record in records if record.state == EVICTED and record.ssd_copy]
+        return [
+            record for record in records if record.state == EVICTED and (record.ssd_copy or not has_drive)
+        ]
 
     def _verify(self, mapped: Storage) -> None:
         try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 
@@ -80,4 +81,5 @@ def with_early_slices(trace: Trace, numbers: Sequence[int]) -> Trace:
         return tensor._replace(born=place[tensor.born], dies=dies)
 
     starts = (0, *(passed[start - 1] + 1 if start else 0 for start in trace.batch_starts[1:]))
-    return Trace(tuple(ops), (*map(relocated, trace.tensors), *twins), starts)
+    tensors = (*map(relocated, trace.tensors), *twins)
+    return replace(trace, ops=tuple(ops), tensors=tensors, batch_starts=starts, slices=())

@@ -115,10 +115,14 @@ def _plausible(*numbers: float) -> bool:
 
 def _check_numbers(stored: StoredTrace) -> None:
     machine = stored.plan.machine
-    rates = machine.ssd_read, machine.ssd_write, machine.host_link, machine.write_cap or 1
-    if not _plausible(machine.memory, machine.host_memory or 1, *rates):
+    # A machine without a drive has a host tier.
+    tier = (machine.ssd_read, machine.ssd_write) if machine.ssd_read else (machine.host_memory,)
+    factors = machine.ssd_duplex, machine.host_duplex, machine.sparing
+    numbers = machine.memory, machine.host_memory or 1, machine.host_link, machine.write_cap or 1, *tier
+    if not (_plausible(*numbers) and all(1 <= factor <= 2 for factor in factors)):
         raise ValueError("its machine has an impossible memory or bandwidth")
-    if not _plausible(stored.budget, stored.measured.seconds if stored.measured else 1):
+    times = stored.trace.host_seconds or 1, stored.trace.launch_seconds or 1
+    if not _plausible(stored.budget, stored.measured.seconds if stored.measured else 1, *times):
         raise ValueError("it has an impossible budget or measurement")
 
 

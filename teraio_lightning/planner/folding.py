@@ -51,6 +51,7 @@ class Folding:
             seconds=whole.seconds[~inside],
             demand=whole.demand[~inside],
             periods=short,
+            host_seconds=whole.host_seconds[~inside],
             batch_starts=starts[:3],
         )
 

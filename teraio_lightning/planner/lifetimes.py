@@ -47,6 +47,7 @@ class Workload:
     peak_demand: int  # with everything resident
     recomputed: int
     batch_starts: tuple[int, ...]
+    host_seconds: Floats  # to launch each operator, likewise
 
 
 def spread(length: int, first: Ints, stop: Ints, amount: Ints) -> Ints:
@@ -90,11 +91,13 @@ class Lifetimes:
     def workload(self, recipes: Sequence[Recipe]) -> Workload:
         length, ops = len(self.seconds), self.trace.ops
         seconds, dies, scratch = self.seconds.copy(), self.dies.copy(), np.zeros(length, np.int64)
+        host_seconds = np.full(length, self.trace.host_seconds / length)
         together: dict[tuple[int, tuple[int, ...]], int] = defaultdict(int)  # results of one operator
         for recipe in recipes:
             together[recipe.until, recipe.ops] += int(self.size[recipe.tensor])
         for (until, replayed), size in together.items():
             seconds[until] += sum(ops[index].seconds for index in replayed)
+            host_seconds[until] += len(replayed) * self.trace.replay_seconds
             made = sum(self.size[tensor] for index in replayed for tensor in ops[index].outputs)
             scratch[until] = max(scratch[until], made - size)
         for recipe in recipes:
@@ -117,6 +120,7 @@ class Lifetimes:
             peak_demand=int(self.demand(np.ones(len(self.size), bool)).max()),
             recomputed=int(self.size[dropped].sum()),
             batch_starts=self.trace.batch_starts,
+            host_seconds=host_seconds,
         )
 
     def _periods(self, reads: Ints, writes: Ints, dies: Ints) -> Periods:

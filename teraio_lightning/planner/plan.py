@@ -13,14 +13,21 @@ Tier = Literal["ssd", "host"]
 
 @dataclass(frozen=True)
 class Machine:
-    """Sizes are bytes, and links bytes a second each way. The SSD's bytes cross the host link too."""
+    """Sizes are bytes, and links bytes a second while only that direction is busy.
+
+    The SSD's bytes cross the host link too. A link's duplex is the sum of the shares of their rates that its
+    two directions reach together: 2 if they are independent, and 1 if they take turns, as on most drives.
+    """
 
     memory: int
-    ssd_read: float
+    ssd_read: float  # 0 if there is no drive
     ssd_write: float
     host_memory: int = 0
     host_link: float = 1.0
     write_cap: float | None = None  # on the SSD's mean rate of writing
+    ssd_duplex: float = 2.0
+    host_duplex: float = 2.0
+    sparing: float = 1.0  # a plan without steady writes is chosen if it takes at most this many times as long
 
 
 class Move(NamedTuple):
@@ -57,6 +64,7 @@ class Prediction:
     host_read: dict[Kind, int]
     host_written: dict[Kind, int]
     recomputed: int
+    host_seconds: float = 0.0  # that the device waits for the host to start moves and recipes
 
     @property
     def share_of_ideal(self) -> float:
@@ -64,7 +72,7 @@ class Prediction:
 
     @property
     def recompute_seconds(self) -> float:
-        return max(self.seconds - self.stall_seconds - self.ideal_seconds, 0)
+        return max(self.seconds - self.stall_seconds - self.host_seconds - self.ideal_seconds, 0)
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Plan:
     prediction: Prediction
     bound_seconds: float  # no plan for this trace and machine is faster
     early_slices: tuple[int, ...] = ()  # of the update, which run during backward
-    uncapped_seconds: float | None = None  # of a step, if the cap on writes made a difference
+    uncapped_seconds: float | None = None  # of a step, if sparing the drive made a difference
 
     def reordered(self, trace: Trace) -> Trace:
         """The trace with its update moved, to which `moves` and `recipes` refer."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from math import inf
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from teraio_lightning.planner.schedule import (
 from teraio_lightning.planner.simulator import Outcome, simulate
 from teraio_lightning.planner.timing import time_reads
 from teraio_lightning.planner.trace import Trace
+from teraio_lightning.units import SECONDS_A_DAY
 
 # In the order tried: the shares of memory and of link time that the LP leaves unused, and the reads' slack.
 _ROUNDINGS = (
@@ -35,10 +37,20 @@ _ROUNDINGS = (
 # Likewise: those two while recipes are chosen, and the share that recipes which need each other may fill.
 _RECOMPUTINGS = ((0.1, 0.15, 1.0), (0.1, 0.0, 0.2), (0.1, 0.3, 1.0))
 _SIMULATED_OPS = 120_000  # long steps get fewer tries, and vary less between them
+_OPS_A_PROGRAM = 25_000  # could be simulated in the time that solving a large one takes
 _ROUGH_SAMPLES = 96
 _CLOSE_ENOUGH = 1.0005  # times the bound
 _CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
 _WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
+_AMPLE = 0.9  # of the host tier
+_NOTICEABLE = 1.005
+_NEXT_TO_NOTHING = 0.3e12 / SECONDS_A_DAY  # of writes, at which a consumer drive lasts ten years
+USUAL_LOSS = 1.06  # a plan's seconds over its bound
+
+_Choices = tuple[Workload, dict[int, Recipe], dict[int, recomputation.Cost]]
+# What has been worked out for a trace, while that is being planned.
+_candidates: WeakKeyDictionary[Lifetimes, _Choices] = WeakKeyDictionary()
+_bounds: WeakKeyDictionary[Lifetimes, dict[tuple[Machine, bool, int], float]] = WeakKeyDictionary()
 
 
 class _Candidate(NamedTuple):
@@ -55,9 +67,8 @@ class _Candidate(NamedTuple):
 
     def cost(self, machine: Machine) -> float:
         """Its time, and the price of the drive's wear."""
-        return (
-            self.seconds + WRITE_PRICE * sum(self.outcome.prediction.ssd_written.values()) / machine.ssd_write
-        )
+        written = sum(self.outcome.prediction.ssd_written.values())
+        return self.seconds + (written and WRITE_PRICE * written / machine.ssd_write)
 
 
 class _Approach:
@@ -73,15 +84,12 @@ class _Approach:
         self._lifetimes, self._machine = lifetimes, machine
         self.early = early
         self.handicap = _WORTHWHILE ** (bool(early) + recompute)
-        self._workload = lifetimes.plain
-        self._recipes = recomputation.candidates(self._workload) if recompute else {}
-        self._costs = recomputation.costs(lifetimes.trace, self._recipes)
-        self._relaxation = Relaxation(self._workload, machine, self._costs)
-        self.bound = self._relaxation.bound()
+        self._workload, self._recipes, self._costs = _choices(lifetimes, recompute)
+        self.bound = _bound(lifetimes, machine, recompute)
+        length = len(self._workload.seconds)
+        self._tries = _SIMULATED_OPS // (length + min(4 * length, _OPS_A_PROGRAM) * recompute)
         self._close_enough = self.bound * (_CLOSE_ENOUGH_WITH_RECIPES if recompute else _CLOSE_ENOUGH)
-        self._candidates = (
-            self._with_recipes() if recompute else self._roundings(self._workload, (), self._relaxation)
-        )
+        self._candidates = self._with_recipes() if recompute else self._roundings(self._workload, ())
 
     @cached_property
     def first(self) -> _Candidate:
@@ -89,7 +97,7 @@ class _Approach:
 
     def best(self) -> _Candidate:
         best = self.first
-        for _ in range(_SIMULATED_OPS // len(self._workload.seconds) - 1):
+        for _ in range(self._tries - 1):
             if best.seconds <= self._close_enough:
                 break
             if (candidate := next(self._candidates, None)) is None:
@@ -106,24 +114,28 @@ class _Approach:
 
     def release(self) -> None:
         """Frees the solvers, which are most of the planner's memory."""
-        del self._candidates, self._relaxation
+        del self._candidates
 
     def _with_recipes(self) -> Iterator[_Candidate]:
         """Recipes change their sources' idle periods, so once they are fixed the rest is chosen again."""
         machine, trace, searches = self._machine, self._lifetimes.trace, []
-        sizes = self._workload.periods.size
+        sizes, relaxation = self._workload.periods.size, Relaxation(self._workload, machine, self._costs)
         for reserve, margin, largest_group in _RECOMPUTINGS:
-            fates = self._relaxation.choose(reserve, margin).fates
+            fates = relaxation.choose(reserve, margin).fates
             chosen = recomputation.all_or_none(
                 trace, self._recipes, set(np.flatnonzero(fates == RECOMPUTE).tolist())
             )
-            cheapest_first = sorted(chosen, key=lambda index: (self._costs[index] / sizes[index], index))
+            cheapest_first = sorted(
+                chosen, key=lambda index: (self._costs[index].seconds / sizes[index], index)
+            )
             workload, recipes = self._fitting(
                 [self._recipes[index] for index in cheapest_first], int(largest_group * machine.memory)
             )
-            search = self._roundings(workload, recipes, Relaxation(workload, machine))
+            search = self._roundings(workload, recipes)
             yield (first := next(search))
             searches.append((first.seconds, search))
+            if not chosen:
+                break
         searches.sort(key=lambda pair: pair[0])
         for candidates in zip(*(search for _, search in searches), strict=True):
             yield from candidates
@@ -140,10 +152,8 @@ class _Approach:
                 return workload, recipes
             wanted = [recipe for recipe in wanted if recipe.tensor not in dearest]
 
-    def _roundings(
-        self, workload: Workload, recipes: tuple[Recipe, ...], relaxation: Relaxation
-    ) -> Iterator[_Candidate]:
-        machine = self._machine
+    def _roundings(self, workload: Workload, recipes: tuple[Recipe, ...]) -> Iterator[_Candidate]:
+        machine, relaxation = self._machine, Relaxation(workload, self._machine)
         first, *others = _ROUNDINGS
         # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
         for reserve, margin, slack in (first, *(sorted(others, key=sum) if recipes else others)):
@@ -156,10 +166,47 @@ class _Approach:
 
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
     lifetimes = Lifetimes(trace)
+    twins = sum(t.size for t in trace.tensors if t.kind != "activations") if movable_slices(trace) else 0
+    excess = lifetimes.plain.peak_demand + twins - machine.memory
+    if 0 < excess <= machine.host_memory * _AMPLE and machine.host_link >= machine.ssd_read:
+        # The drive's bytes would cross the same link, so it has nothing to add, and the programs halve.
+        return replace(
+            _plan(lifetimes, replace(machine, ssd_read=0, write_cap=None), recompute), machine=machine
+        )
+    if plan := _plan_without_writes(lifetimes, machine, recompute):
+        return plan
     free = _plan(lifetimes, replace(machine, write_cap=None), recompute)
     if sum(free.prediction.ssd_written.values()) <= free.prediction.seconds * (machine.write_cap or inf):
         return replace(free, machine=machine)
     return replace(_plan(lifetimes, machine, recompute), uncapped_seconds=free.prediction.seconds)
+
+
+def _plan_without_writes(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan | None:
+    """None if that is too slow. Planning twice would take too long, so bounds stand for the fastest plan."""
+    if machine.sparing <= 1 or not machine.ssd_read or lifetimes.plain.demand.max() <= machine.memory:
+        return None
+    sparing = replace(machine, write_cap=min(_NEXT_TO_NOTHING, machine.write_cap or inf))
+    fastest, bound = (rough_seconds(lifetimes, each, recompute=recompute) for each in (machine, sparing))
+    if not bound <= fastest * machine.sparing < inf:
+        return None
+    plan = _plan(lifetimes, sparing, recompute)
+    if plan.prediction.seconds > fastest * machine.sparing * USUAL_LOSS:
+        return None
+    uncapped = plan.prediction.seconds * fastest / bound if bound > fastest * _NOTICEABLE else None
+    return replace(plan, machine=machine, uncapped_seconds=uncapped)
+
+
+def _choices(lifetimes: Lifetimes, recompute: bool) -> _Choices:
+    """What the LP chooses among: a workload's periods, and the recipes and costs of some of them."""
+    if not recompute:
+        return lifetimes.plain, {}, {}
+    if lifetimes not in _candidates:
+        _candidates[lifetimes] = (
+            (found := recomputation.Candidates(lifetimes)).workload,
+            found.recipes,
+            found.costs,
+        )
+    return _candidates[lifetimes]
 
 
 def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
@@ -182,7 +229,7 @@ def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
         to_moves(best.workload, best.schedule),
         best.recipes,
         replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
-        bound,
+        min(bound, best.seconds),
         chosen.early,
     )
 
@@ -211,11 +258,17 @@ def rough_seconds(
     lifetimes: Lifetimes, machine: Machine, *, recompute: bool = True, more_batches: int = 0
 ) -> float:
     """A coarse bound, for comparing set-ups; infinite if one cannot fit. See `Folding` for `more_batches`."""
-    workload = lifetimes.plain
-    if least_memory(workload) > machine.memory:
+    if least_memory(lifetimes.plain) > machine.memory:
         return inf
-    costs = recomputation.costs(workload.trace, recomputation.candidates(workload)) if recompute else {}
-    return Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES).bound()
+    return _bound(lifetimes, machine, recompute, more_batches)
+
+
+def _bound(lifetimes: Lifetimes, machine: Machine, recompute: bool, more_batches: int = 0) -> float:
+    known, key = _bounds.setdefault(lifetimes, {}), (machine, recompute, more_batches)
+    if key not in known:
+        workload, _, costs = _choices(lifetimes, recompute)
+        known[key] = Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES).bound()
+    return known[key]
 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
@@ -232,7 +285,8 @@ def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tupl
     if recompute:
         if not room_to_gain():
             return approaches, ideal
-        approaches.append(approaches[0].with_recomputation())
+        if (recomputing := approaches[0].with_recomputation()).bound * _NOTICEABLE < bound():
+            approaches.append(recomputing)
     recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
     if not (early := movable_slices(trace)):
         return approaches, bound()

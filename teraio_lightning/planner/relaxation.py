@@ -11,8 +11,12 @@ With S the chosen bytes whose period covers sample k, and T the time since the s
     unwritten[k]  >= unwritten[k-1]  + bytes that became idle and need a write - write rate * T
     prefetched[k] <= prefetched[k-1] - bytes that fell due + read rate * T
 
-The host tier's link also carries the SSD's bytes. Alike batches in the middle of a step are planned as one,
-which counts as often as it repeats, and must leave the queues as it found them.
+The host tier's link also carries the SSD's bytes, and a link's two directions may share its time. The step
+lasts at least as long as the host takes to launch it, with its moves and recipes. A frozen tensor has one
+home: in the host tier it takes its room all the time, so that it is never written again.
+
+Alike batches in the middle of a step are planned as one, which counts as often as it repeats, and must leave
+the queues as it found them.
 """
 
 from __future__ import annotations
@@ -20,6 +24,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,16 +33,18 @@ from teraio_lightning.planner.folding import Folding
 from teraio_lightning.planner.lifetimes import Floats, Ints, Workload
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.program import Program
+from teraio_lightning.planner.recompute import Cost
 
 STAY, SSD, HOST, RECOMPUTE = range(4)
 _WRITE, _READ = range(2)
 
-_SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 256, 512
+_SAMPLES_A_BATCH, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 192, 512
 _OUTER_SHARE = 1 / 6  # of the fewest samples: the least that the first and the last batch each get
 # Seconds of step time that a second of link time is worth. Writes wear the drive; the others break ties.
 WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 0.03, 5e-4, 1e-4
 _RECOMPUTE_PRICE = 2e-3
 _COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
+_LEAST_OVERRUN = 1e-3  # that is no rounding error, in hundredths of the memory
 _OVERRUN_PRICE = 1e3  # of exceeding memory where one operator alone does
 
 
@@ -72,11 +79,11 @@ class Relaxation:
         self,
         workload: Workload,
         machine: Machine,
-        costs: Mapping[int, float] | None = None,
+        costs: Mapping[int, Cost] | None = None,
         more_batches: int = 0,
         samples: int = 0,
     ) -> None:
-        """`costs` has the seconds that recomputing takes, for the periods that allow it."""
+        """`costs` has what recomputing takes, for the periods that allow it."""
         folding = self._folding = Folding(workload, more_batches)
         self._whole, self._workload, self._machine = workload, folding.workload, machine
         costs = costs or {}
@@ -97,13 +104,16 @@ class Relaxation:
         self._capacities: dict[int, float] = {}  # of the links, by row
         self._host_rows: list[int] = []
         self._decisions: list[_Decision] = []
+        self._homes: list[tuple[int, list[int]]] = []  # for frozen groups: the variable, a period of each
         self._add_samples()
-        for (frozen, spans), members in self._groups().items():
+        for (frozen, spans, _), members in self._groups().items():
             self._add_group(frozen, spans, members)
 
     def bound(self) -> float:
         """The least seconds that any plan's step can take."""
         values = self._program.solve()
+        if not self._machine.ssd_read and values[self._overrun].max() > _LEAST_OVERRUN:
+            return math.inf  # the host tier is too small
         lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun] @ self._weights
         return float(self._folding.seconds + max(float(lost), 0.0) * self._seconds)
 
@@ -147,7 +157,9 @@ class Relaxation:
         ]
         cap = (machine.write_cap or 0) * self._seconds / self._bytes
         self._cap_row = program.row(upper=cap * float(durations @ self._weights) if cap else math.inf)
-        rates = {SSD: (machine.ssd_write, machine.ssd_read)}
+        launches = self._workload.host_seconds.sum() / self._workload.seconds.sum()
+        self._launch_row = program.row(upper=max(1 - launches, 0) * float(durations @ self._weights))
+        rates = {SSD: (machine.ssd_write, machine.ssd_read)} if machine.ssd_read else {}
         if machine.host_memory:
             rates[HOST] = (machine.host_link, machine.host_link)
         self._rates = {
@@ -157,6 +169,12 @@ class Relaxation:
             tier: [[self._add_link_row(rate * duration) for duration in durations] for rate in pair]
             for tier, pair in self._rates.items()
         }
+        duplexes = {SSD: machine.ssd_duplex, HOST: machine.host_duplex}
+        self._duplex_rows = {
+            tier: [self._add_link_row(duplexes[tier] * duration) for duration in durations]
+            for tier in rates
+            if duplexes[tier] < 2
+        }
         # S is a running sum, so that a span touches the rows at its two ends and none between.
         self._sum_rows = {fate: [program.row(0, 0) for _ in range(count)] for fate in (*rates, RECOMPUTE)}
         self._extra_time = [
@@ -165,7 +183,8 @@ class Relaxation:
                 for tier, pair in self._rates.items()
                 for rate, rows in zip(pair, self._link_rows[tier], strict=True)
             }
-            | {self._cap_row: -cap * self._weights[k]}
+            | {rows[k]: -duplexes[tier] for tier, rows in self._duplex_rows.items()}
+            | {self._cap_row: -cap * self._weights[k], self._launch_row: -self._weights[k]}
             for k in range(count)
         ]
         self._stalls = [program.column(*pair) for pair in zip(self._extra_time, self._weights, strict=True)]
@@ -182,6 +201,8 @@ class Relaxation:
                 for way, sign in ((_WRITE, -1), (_READ, 1)):
                     queue = self._on_link(tier, way, k, sign) | self._on_link(tier, way, following, -sign)
                     queues[k].append(program.column({memory: -1} | ({} if following == k else queue)))
+        self._homes_row = program.row(0, 0)
+        program.column({self._homes_row: -1} | dict.fromkeys(self._host_rows, 1))
         if len(repeated := np.flatnonzero(self._weights > 1)):
             for before, after in zip(queues[repeated[0] - 1], queues[repeated[-1]], strict=True):
                 program.row(0, 0, {before: 1, after: -1})
@@ -191,9 +212,14 @@ class Relaxation:
         return row
 
     def _on_link(self, tier: int, way: int, sample: int, value: float) -> dict[int, float]:
-        return {rows[way][sample]: value for link, rows in self._link_rows.items() if link in (tier, HOST)}
+        entries = {}
+        for link in self._link_rows.keys() & {tier, HOST}:
+            entries[self._link_rows[link][way][sample]] = value
+            if link in self._duplex_rows:
+                entries[self._duplex_rows[link][sample]] = value / self._rates[link][way]
+        return entries
 
-    def _groups(self) -> dict[tuple[bool, tuple[_Span, ...]], list[list[int]]]:
+    def _groups(self) -> dict[tuple[bool, tuple[_Span, ...], int], list[list[int]]]:
         """Versions that the samples cannot tell apart, each as the list of its periods."""
         periods, count = self._workload.periods, len(self._samples)
         unrolled = np.concatenate([self._samples, self._samples + len(self._workload.seconds)])
@@ -222,14 +248,21 @@ class Relaxation:
         ):
             cost = self._costs.get(index)
             cost_class = (
-                None if cost is None else math.floor(math.log(max(cost, 1e-12) / size, _COST_RESOLUTION))
+                None
+                if cost is None
+                else math.floor(math.log(max(cost.seconds, 1e-12) / size, _COST_RESOLUTION))
             )
             _, spans, indices = versions.setdefault(version, (frozen, [], []))
             spans.append(_Span(start, length, read_back, cost_class, sequels.get(index)))
             indices.append(index)
-        groups = defaultdict(list)
+        # A move takes the host as long for a small tensor as for a large one, so sizes matter if it is busy.
+        workload, groups = self._workload, defaultdict(list)
+        is_busy = (
+            workload.host_seconds.sum() + len(seen) * workload.trace.move_seconds > workload.seconds.sum()
+        )
         for frozen, spans, indices in versions.values():
-            groups[frozen, tuple(spans)].append(indices)
+            size_class = int(periods.size[indices[0]]).bit_length() // 2 if is_busy else 0
+            groups[frozen, tuple(spans), size_class].append(indices)
         return groups
 
     def _add_group(self, frozen: bool, spans: tuple[_Span, ...], members: list[list[int]]) -> None:
@@ -237,24 +270,35 @@ class Relaxation:
         members.sort(key=lambda indices: -sizes[indices[0]])
         total = sum(int(sizes[indices[0]]) for indices in members) / self._bytes
         written: dict[int, int] = {}  # variables: how much of the group earlier spans have put in each tier
+        home = None  # the variable for how much of a frozen group lives in the host tier
+        if frozen and len(self._rates) == 2:
+            home = program.column({self._homes_row: 1})
+            self._homes.append((home, [indices[0] for indices in members]))
         for position, span in enumerate(spans):
             periods = [indices[position] for indices in members]
             whole, columns = program.row(upper=total), {}
+            add_flow = partial(self._add_flow, span, moves=len(members) / total, has_home=home is not None)
             for tier in self._rates:
-                columns[tier] = [self._add_flow(span, tier, {whole: 1}, writes=not frozen)]
+                rows = {whole: 1.0}
+                if home is not None:
+                    upper, sign = (0, -1) if tier == HOST else (total, 1)
+                    rows[program.row(upper=upper, entries={home: sign})] = 1
+                columns[tier] = [add_flow(tier, rows, writes=not frozen)]
                 earlier = columns[tier][:1]
                 if tier in written:
                     unchanged = program.row(upper=0, entries={written[tier]: -1})
-                    columns[tier].append(self._add_flow(span, tier, {whole: 1, unchanged: 1}, writes=False))
+                    columns[tier].append(add_flow(tier, {whole: 1, unchanged: 1}, writes=False))
                     earlier.append(written[tier])
                 if not frozen and position + 1 < len(spans):
                     written[tier] = program.column({program.row(0, 0, dict.fromkeys(earlier, -1)): 1})
             if span.cost_class is not None:
-                cost = (
-                    min(self._costs[index] / sizes[index] for index in periods) * self._bytes / self._seconds
+                cheapest = min(periods, key=lambda index: self._costs[index].seconds / sizes[index])
+                cost, launches = (
+                    np.array(self._costs[cheapest]) / sizes[cheapest] * self._bytes / self._seconds
                 )
                 due = (span.first + span.length) % len(self._samples)
                 entries = {row: value * cost for row, value in self._extra_time[due].items()}
+                entries[self._launch_row] += launches * self._weights[due]
                 cost *= self._weights[due]
                 columns[RECOMPUTE] = [
                     program.column(entries | self._cover(span, RECOMPUTE) | {whole: 1}, cost=cost)
@@ -262,11 +306,16 @@ class Relaxation:
                 self._prices[columns[RECOMPUTE][0]] = _RECOMPUTE_PRICE * cost
             self._decisions.append(_Decision(periods, columns))
 
-    def _add_flow(self, span: _Span, tier: int, rows: dict[int, float], *, writes: bool) -> int:
+    def _add_flow(
+        self, span: _Span, tier: int, rows: dict[int, float], *, writes: bool, moves: float, has_home: bool
+    ) -> int:
+        """`moves` is how many tensors one unit of the flow is. With a home, its room is counted there."""
         write_rate, read_rate = self._rates[tier]
         entries, price = Counter(rows), 0.0
         for part, written in filter(None, [(span, writes), span.sequel]):
-            entries.update(self._cover(part, tier))
+            entries.update(self._cover(part, SSD if has_home else tier))
+            launches = moves * self._workload.trace.move_seconds / self._seconds * self._weights[part.first]
+            entries[self._launch_row] += launches
             if written:
                 weight = self._weights[part.first]
                 entries.update(self._on_link(tier, _WRITE, part.first, 1))
@@ -296,24 +345,35 @@ class Relaxation:
         sizes, versions = periods.size.tolist(), periods.version.tolist()
         fates = [STAY] * len(sizes)
         copied: dict[int, int] = {}  # the tier that each version was last sent to
-        carried = dict.fromkeys((SSD, HOST, RECOMPUTE), 0.0)
+        carried: dict[tuple[int, bool], float] = defaultdict(float)  # by fate, and whether frozen
+        homes, room = {}, 0.0  # of frozen versions
+        for column, indices in self._homes:
+            room += amounts[column]
+            for index in indices:
+                homes[versions[index]] = HOST if sizes[index] <= 2 * room else SSD
+                room -= sizes[index] * (homes[versions[index]] == HOST)
         for indices, columns in self._decisions:
             for fate in (RECOMPUTE, SSD, HOST):
                 wanted = sum(amounts[column] for column in columns.get(fate, ()))
                 if wanted < 1:
                     continue
-                free = [index for index in indices if fates[index] == STAY]
-                if wanted < sum(sizes[index] for index in free) - 1:
+                free = [i for i in indices if fates[i] == STAY and homes.get(versions[i], fate) == fate]
+                if wanted < sum(sizes[index] for index in indices if fates[index] == STAY) - 1:
                     free.sort(key=lambda index: _affinity(copied.get(versions[index]), fate))
-                    wanted += carried[fate]
-                    taken = []
+                    kind, taken = (fate, bool(periods.frozen[indices[0]])), []
+                    wanted += carried[kind]
+                    rounding = (
+                        1 if kind == (SSD, False) and self._machine.write_cap else 2
+                    )  # down, or to nearest
                     for index in free:
-                        if sizes[index] <= 2 * wanted:
+                        if sizes[index] <= rounding * wanted:
                             taken.append(index)
                             wanted -= sizes[index]
-                    free, carried[fate] = taken, wanted
+                    free, carried[kind] = taken, wanted
+                else:  # all leave, each for its home
+                    free = [index for index in indices if fates[index] == STAY]
                 for index in free:
-                    fates[index] = fate
+                    fates[index] = homes.get(versions[index], fate)
                 if fate != RECOMPUTE:
                     copied.update(dict.fromkeys((versions[index] for index in free), fate))
         return np.array(fates, np.int64)

@@ -71,11 +71,28 @@ def make_fit(workload: Workload, machine: Machine, fates: Ints) -> Ints:
     """Evicts the longest periods wherever memory is short, and sends to the SSD what the host cannot hold."""
     fates = fates.copy()
     room = machine.memory - workload.demand + away(workload, fates != STAY)
-    faster = machine.host_memory and machine.host_link > machine.ssd_write
-    fates[_relieve(workload, room, fates == STAY)] = HOST if faster else SSD
-    host_room = machine.host_memory - away(workload, fates == HOST)
-    fates[_relieve(workload, host_room, fates == HOST)] = SSD
+    to_host = not machine.ssd_read or (machine.host_memory and machine.host_link > machine.ssd_write)
+    fates[_relieve(workload, room, fates == STAY)] = HOST if to_host else SSD
+    if machine.ssd_read:
+        passing = (fates == HOST) & ~workload.periods.frozen
+        host_room = machine.host_memory - away(workload, passing)
+        fates[_relieve(workload, host_room, passing)] = SSD
+        fates[_frozen_on_the_drive(workload, fates, int(host_room.min()))] = SSD
     return fates
+
+
+def _frozen_on_the_drive(workload: Workload, fates: Ints, host_room: int) -> Flags:
+    """A frozen tensor has one tier. Where the host's is too small, those that are read least leave it."""
+    periods = workload.periods
+    chosen: Flags = periods.frozen & (fates != STAY)
+    on_drive = np.isin(periods.tensor, periods.tensor[chosen & (fates == SSD)])
+    at_home = np.flatnonzero(chosen & ~on_drive)
+    tensors, first, reads = np.unique(periods.tensor[at_home], return_index=True, return_counts=True)
+    # Ties are shuffled, since neighbours would all fall due on the drive at once.
+    order = np.lexsort((np.random.default_rng(0).random(len(tensors)), -reads))
+    surplus = tensors[order][np.cumsum(periods.size[at_home[first]][order]) > host_room]
+    chosen &= on_drive | np.isin(periods.tensor, surplus)
+    return chosen
 
 
 def _relieve(workload: Workload, room: Ints, candidates: Flags) -> list[int]:

@@ -2,13 +2,13 @@
 
 Writes go in the order issued and free memory when done. Reads are admitted by deadline once there is
 room, and a tensor still being written when its read is admitted simply stays. An operator waits for its
-inputs and for room. A tensor is not written to a tier that still has its copy.
+inputs, for room, and for the host to launch it. A tensor is not written to a tier that still has its copy.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from teraio_lightning.planner.lifetimes import Floats, Ints, Workload
 from teraio_lightning.planner.plan import Machine, Prediction
 from teraio_lightning.planner.relaxation import SSD, STAY
 from teraio_lightning.planner.schedule import Schedule
-from teraio_lightning.planner.trace import KINDS, Kind
+from teraio_lightning.planner.trace import KINDS, LAUNCH_QUEUE, Kind
 
 LINKS = ("SSD write", "SSD read", "host write", "host read")
 
@@ -77,6 +77,7 @@ def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcom
         host_written=traffic[2],
         host_read=traffic[3],
         recomputed=workload.recomputed,
+        host_seconds=run.waited_for_host,
     )
     shipments = [
         Shipment(link, tensor, start - origin, end - origin) for link, tensor, start, end in run.shipments
@@ -102,6 +103,12 @@ class _Run:
         self.fetch_at = schedule.fetch_at[chosen].tolist()
         self.link = np.where(schedule.fates[chosen] == SSD, 0, 2).tolist()  # for writes; the next one reads
         self.rates = (machine.ssd_write, machine.ssd_read, machine.host_link, machine.host_link)
+        self.slowdowns = (2 / machine.ssd_duplex - 1, 2 / machine.host_duplex - 1)  # while both ways are busy
+        ends = np.concatenate([periods.start[chosen], schedule.fetch_at[chosen]]) % self.length
+        starting = np.bincount(ends, minlength=self.length) * workload.trace.move_seconds / 2
+        self.launch_seconds = (workload.host_seconds + starting).tolist()
+        self.launched = self.waited_for_host = 0.0
+        self.started = deque([0.0], LAUNCH_QUEUE)
 
         self.leaving, self.fetching, self.ending = (defaultdict[int, list[int]](list) for _ in range(3))
         first_of_version: dict[int, int] = {}
@@ -144,12 +151,17 @@ class _Run:
     def start_counting(self) -> None:
         self.shipments.clear()
         self.position = 0
+        self.launched, self.waited_for_host = self.now, 0.0  # the host waits for the device between steps
         away = (move for move, state in enumerate(self.state) if state == _AWAY)
         self.departures = [(0, self.tensor[move], self.size[move]) for move in away]
 
     def advance(self, first: int, stop: int, base: int) -> None:
         state, due, capacity = self.state, self.due, self.capacity
         for position in range(first, stop):
+            if (launched := self.launched) > self.now:
+                self.now, self.waited_for_host = launched, self.waited_for_host + launched - self.now
+            self.launched = max(launched, self.started[0]) + self.launch_seconds[position]
+            self.started.append(self.now)
             demand, arrival = self.demand[position], self.now
             if position in self.fetching:
                 for move in self.fetching[position]:
@@ -246,7 +258,11 @@ class _Run:
             _, ticket, move = heapq.heappop(queue)
             if ticket == self.ticket[move]:
                 self.active[link] = move, ticket
-                self.done_at[link] = time + self.size[move] / self.rates[link]
+                seconds = self.size[move] / self.rates[link]
+                if (opposite := self.done_at[link ^ 1]) < inf:
+                    delay = min(seconds, max(opposite - time, 0)) * self.slowdowns[link // 2]
+                    self.done_at[link ^ 1], seconds = opposite + delay, seconds + delay
+                self.done_at[link] = time + seconds
                 self.shipments.append((link, self.tensor[move], time, self.done_at[link]))
                 if link < 2:  # it takes its share of the host tier's link
                     self.done_at[link + 2] += self.size[move] / self.rates[link + 2]

@@ -5,21 +5,8 @@ from __future__ import annotations
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Kind
-from teraio_lightning.units import SECONDS_A_DAY, format_size
-
-ENDURANCE = 1200  # terabytes that a consumer drive of 2 TB is rated to write
-
-
-def terabytes_a_day(written: float, seconds: float) -> float:
-    return written / seconds * SECONDS_A_DAY / 1e12
-
-
-def describe_wear(terabytes: float, endurance: float = ENDURANCE) -> str:
-    if terabytes < 0.01:
-        return "next to nothing is written"
-    days = endurance / terabytes
-    life = f"a drive rated {endurance:,.0f} TBW lasts {days:,.{int(days < 10)}f} days"
-    return f"{terabytes:,.3g} TB written a day, so {life}"
+from teraio_lightning.planner.wear import describe_wear, terabytes_a_day
+from teraio_lightning.units import format_size
 
 
 def summarise(plan: Plan, budget: int) -> list[str]:
@@ -28,23 +15,24 @@ def summarise(plan: Plan, budget: int) -> list[str]:
     if not plan.moves and not plan.recipes:
         return [*lines, "the step fits: nothing is offloaded, 100% of ideal speed"]
     lines[0] += f" ({expected.demand / budget:.1f}x)"
-    lines.append(_traffic(f"SSD reads per step, at {format_size(machine.ssd_read)}/s", expected.ssd_read))
-    lines.append(
-        _traffic(f"SSD writes per step, at {format_size(machine.ssd_write)}/s", expected.ssd_written)
-    )
+    if machine.ssd_read:
+        lines.append(_traffic(f"SSD reads per step, at {format_size(machine.ssd_read)}/s", expected.ssd_read))
+        lines.append(
+            _traffic(f"SSD writes per step, at {format_size(machine.ssd_write)}/s", expected.ssd_written)
+        )
     if machine.host_memory:
         lines.append(
-            _traffic(f"through {format_size(machine.host_memory)} of host RAM", expected.host_written)
+            _traffic(f"read from {format_size(machine.host_memory)} of host RAM", expected.host_read)
         )
+        lines.append(_traffic("written to host RAM", expected.host_written))
     if plan.recipes:
         size, seconds = format_size(expected.recomputed), expected.recompute_seconds
         lines.append(f"recomputed per step: {size} of activations in {seconds:.2f} s")
     if plan.early_slices:
         lines.append("the optimizer's update is spread over the last backward pass")
     if plan.uncapped_seconds:
-        lines.append(
-            f"max_ssd_writes costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed"
-        )
+        cause = "max_ssd_writes" if machine.write_cap else "sparing the drive"
+        lines.append(f"{cause} costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed")
     lines.append(
         f"predicted {expected.share_of_ideal:.0%} of ideal speed ({expected.seconds:.2f} s a step); "
         f"no plan exceeds {plan.best_share_of_ideal:.0%}"
@@ -56,7 +44,7 @@ def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
     """Where a measured step's time went."""
     expected, drive = plan.prediction, step.seconds_waiting_for_the_drive()
     busy = step.seconds - step.stall_seconds
-    scale = min(busy / (expected.seconds - expected.stall_seconds), 1)
+    scale = min(busy / (expected.ideal_seconds + expected.recompute_seconds), 1)
     parts = {
         "kernels": expected.ideal_seconds * scale,
         "recomputation": expected.recompute_seconds * scale,

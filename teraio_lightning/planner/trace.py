@@ -8,6 +8,9 @@ from typing import Literal, NamedTuple
 Kind = Literal["weights", "gradients", "optimizer state", "activations"]
 KINDS: tuple[Kind, ...] = ("weights", "gradients", "optimizer state", "activations")
 WORKSPACE = "workspace"  # the name of a tensor that stands for what one kernel allocates and frees again
+LAUNCH_QUEUE = 1024  # kernels that the host can be ahead of a GPU
+# The runtime's Python slows down with the host as the user's does, so its costs are counted in launches.
+_LAUNCHES_A_MOVE, _LAUNCHES_A_REPLAY = 20, 10
 
 
 class Op(NamedTuple):
@@ -51,6 +54,18 @@ class Trace:
     tensors: tuple[TensorRecord, ...]
     batch_starts: tuple[int, ...] = (0,)
     slices: tuple[Slice, ...] = ()  # those that could run early
+    host_seconds: float = 0.0  # that the host takes to launch the step on a GPU, which it runs ahead of
+    launch_seconds: float = 0.0  # of that, for a typical operator
+
+    @property
+    def move_seconds(self) -> float:
+        """The host's time to evict one storage and to fetch it again."""
+        return self.launch_seconds * _LAUNCHES_A_MOVE
+
+    @property
+    def replay_seconds(self) -> float:
+        """The host's time to note one operator of a recipe and to run it again."""
+        return self.launch_seconds * _LAUNCHES_A_REPLAY
 
     @property
     def seconds(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -36,7 +37,26 @@ def with_batches(trace: Trace, count: int) -> Trace:
     repeats = range(start, start + extra * period, period)
     starts = (0, *repeats, *(position + extra * period for position in trace.batch_starts[1:]))
     slices = tuple(Slice(part.number, *(edge + extra * period for edge in part[1:])) for part in trace.slices)
-    return Trace((*ops, *trace.ops[start:]), tuple(tensors), starts, slices)
+    return replace(
+        trace,
+        ops=(*ops, *trace.ops[start:]),
+        tensors=tuple(tensors),
+        batch_starts=starts,
+        slices=slices,
+        host_seconds=trace.host_seconds * (1 + extra * period / length),
+    )
+
+
+def with_sizes(trace: Trace, sizes: Sequence[int]) -> Trace:
+    """The same operators on tensors of other sizes. Each takes longer as its results grow, or its inputs."""
+
+    def scaled(op: Op) -> Op:
+        slots = op.outputs or op.inputs
+        before, after = sum(trace.tensors[slot].size for slot in slots), sum(sizes[slot] for slot in slots)
+        return op._replace(seconds=op.seconds * after / before) if after > before > 0 else op
+
+    tensors = (tensor._replace(size=size) for tensor, size in zip(trace.tensors, sizes, strict=False))
+    return replace(trace, ops=tuple(map(scaled, trace.ops)), tensors=tuple(tensors))
 
 
 def with_largest_batch_throughout(trace: Trace) -> Trace:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 
 from teraio_lightning.planner.files import StoredPlan
-from teraio_lightning.planner.summary import describe_wear, terabytes_a_day
+from teraio_lightning.planner.wear import describe_wear, terabytes_a_day
 from teraio_lightning.reporting.charts import as_svg, link_chart, memory_chart
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.units import format_size

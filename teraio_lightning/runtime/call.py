@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 from teraio_lightning.gate.library import native
@@ -30,18 +29,25 @@ class Call:
         self, op: Operator, flags: int, inputs: list[StorageRecord], written: list[StorageRecord]
     ) -> None:
         self.op, self.flags, self.inputs, self.written = op, flags, inputs, written
+        self.given = sum([record.size for record in inputs])
+        self._arguments: Arguments | None = None
 
-    @cached_property
+    @property
     def arguments(self) -> Arguments:
         """Fetched from the gate only if they are needed, which must be before the kernel runs."""
-        values, keywords = native.values(), self.op.keywords
-        positional = len(values) - len(keywords)
-        named = zip(keywords, values[positional:], strict=True)
-        return tuple(values[:positional]), {name: value for name, value in named if value is not None}
+        if self._arguments is None:
+            values, keywords = native.values(), self.op.keywords
+            positional = len(values) - len(keywords)
+            named = zip(keywords, values[positional:], strict=True)
+            self._arguments = (
+                tuple(values[:positional]),
+                {key: value for key, value in named if value is not None},
+            )
+        return self._arguments
 
-    @cached_property
-    def given(self) -> int:
-        return sum([record.size for record in self.inputs])
+    @arguments.setter
+    def arguments(self, arguments: Arguments) -> None:
+        self._arguments = arguments
 
     def answer(self, results: Any) -> None:
         """Gives the gate what the operator would have returned, so that its kernel need not run."""

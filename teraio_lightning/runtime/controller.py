@@ -40,7 +40,7 @@ class StepController:
         )
         self._evaluations: dict[Hashable, Phase] = {}
         self._evaluating: Phase | None = None
-        self._unplanned = 0
+        self._unplanned = self._misses = 0  # the counters as the batch began
 
     def start_training_batch(self, index: int, *, last: bool | None, window: int) -> None:
         """`index` counts within the step, which usually has `window` batches."""
@@ -57,7 +57,9 @@ class StepController:
             microbatch.start_step()
         self._start([training.recorder, microbatch.recorder], microbatch.prefetcher)
 
-    def end_training_batch(self, *, ends_step: bool, typical: bool, may_freeze: bool) -> bool:
+    def end_training_batch(
+        self, *, ends_step: bool, typical: bool, may_freeze: bool, is_urgent: bool
+    ) -> bool:
         """Returns whether the plan of the whole step was frozen."""
         self._end(self.training)
         if self._microbatch and self._microbatch.recorder:
@@ -65,7 +67,7 @@ class StepController:
         if not ends_step:
             return False
         self._record_with([])
-        frozen = self.training.end_step(typical=typical, may_freeze=may_freeze)
+        frozen = self.training.end_step(typical=typical, may_freeze=may_freeze, is_urgent=is_urgent)
         if frozen:
             self._microbatch = None
         return frozen
@@ -105,7 +107,7 @@ class StepController:
         if prefetcher:
             prefetcher.start_batch(index, last=last, resumed=resumed)
         shared.plentiful = 0 if prefetcher else self._memory.plentiful_below()
-        self._unplanned, shared.peak_demand = counters.unplanned_bytes, 0
+        self._unplanned, self._misses, shared.peak_demand = counters.unplanned_bytes, counters.misses, 0
 
     def _follow(self, prefetcher: Prefetcher | None) -> None:
         if (previous := self._step.prefetcher) is prefetcher:
@@ -124,4 +126,6 @@ class StepController:
         if self._step.prefetcher:
             self._step.prefetcher.start_evictions()
         self._memory.residency.collect(small_too=True)
-        phase.note_batch(self._memory.counters.unplanned_bytes - self._unplanned, shared.peak_demand)
+        counters = self._memory.counters
+        unplanned, misses = counters.unplanned_bytes - self._unplanned, counters.misses - self._misses
+        phase.note_batch(unplanned, misses, shared.peak_demand)

@@ -8,7 +8,6 @@ the same two calls. The profiler only watches them.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -75,7 +74,6 @@ class Executor:
         self._workspaces = Workspaces(memory) if memory.device.allocator else None
         self._operators: dict[int, Operator] = {}  # by the address of their facts
         self._running: dict[int, Call] = {}  # by thread, between `acquire` and `commit`
-        self._last_return = 0.0
         self._shortage: Shortage | None = None
 
     def wake(self, reason: int, facts: int, flags: int, keys: list[int], written: list[int]) -> int:
@@ -111,7 +109,11 @@ class Executor:
         is_traced = call.flags & TRACED
         prefetcher, recording = step.prefetcher if is_traced else None, is_traced and step.recorders
         if recording:
-            host_gap, arrival = time.perf_counter() - self._last_return, self._device.stamp()
+            host_gap, shared.host_nanoseconds, arrival = (
+                shared.host_nanoseconds / 1e9,
+                0,
+                self._device.stamp(),
+            )
         self._catch_up(is_traced)
         planned = prefetcher.before_operator(call) if prefetcher else None
         if growth is None and (growth := planned) is None:
@@ -140,6 +142,8 @@ class Executor:
             self._workspaces.prepare(call, planned=planned is not None)
         elif growth >= shared.min_size:
             memory.before_allocation(growth)
+        if prefetcher and planned is None:
+            prefetcher.note_forecast(call)
         if recording:  # neither compaction nor a late host is part of the operator's time
             self._device.fall_behind()
             call.stamps = arrival, host_gap, self._device.is_copying(), self._device.stamp()
@@ -162,13 +166,13 @@ class Executor:
         if op.collective:
             self._collectives.started(call, outputs, results())
         if call.captured:
-            self.recomputer.attach(call.captured, results(), outputs)
+            self.recomputer.attach(call.captured, results(), outputs, call.workspace)
         if call.guessed:
             self._forecaster.learn(op, outputs)
         if call.stamps:
             # Weights are rarely changed through pointers, and a checksum tells when they are.
             written = [record for record in call.written if not (call.exposes and record.is_weight)]
-            replayable = op.replayable and not call.flags & (UNTRACKED | SCOPED)
+            replayable = op.replayable and not call.flags & (UNTRACKED | SCOPED * (not self.has_hook))
             # The workspace is an upper bound, which must not make the step look impossible.
             workspace = min(call.workspace, max(shared.limit - call.given - call.growth, 0) // 2)
             for recorder in self.step.recorders:
@@ -177,8 +181,6 @@ class Executor:
                 )
                 recorder.note_workspace(workspace)
         self._account(op, outputs)
-        if call.stamps:
-            self._last_return = time.perf_counter()
 
     def access(self, records: Records, *, writes: bool) -> None:
         """Makes storages resident for code that uses them without an operator. The caller pins them."""
@@ -236,6 +238,7 @@ class Executor:
         elif op.name == SET_STORAGE and grows_storage(*call.arguments[0]):
             grown = [record] if (record := registry.find(call.arguments[0][1])) else []
             call.inputs, call.written = call.inputs + grown, call.written + grown
+            call.given += sum(record.size for record in grown)
         elif op.library and not self.has_hook:  # nothing would show a write that its schema does not declare
             call.written, call.exposes = call.inputs, True
         elif op.collective:
@@ -249,7 +252,6 @@ class Executor:
     def _answer(self, call: Call) -> int:
         """Runs the operator in another way if that is better: in parts, or from the cache of casts."""
         op, (args, kwargs) = call.op, call.arguments
-        self._residency.collect()
         if not op.per_tensor:
             if (cast := self.casts.cast(call, partial(traced, partial(op.kernel, *args, **kwargs)))) is None:
                 return 0
@@ -285,7 +287,8 @@ class Executor:
 
     def _account(self, op: Operator, outputs: Records) -> None:
         memory = self.memory
-        self._residency.collect(small_too=bool(shared.recording))
+        if shared.recording or shared.resident > min(shared.peak, shared.limit):
+            self._residency.collect(small_too=bool(shared.recording))
         for record in outputs:
             record.last_use = shared.clock
         shared.peak = max(shared.peak, shared.resident)
@@ -314,7 +317,8 @@ class Executor:
                 raise error
         if self.memory.pins.active:
             self.memory.pins.release_finished()
-        residency.collect(small_too=bool(shared.recording))
+        if shared.recording or shared.deaths:
+            residency.collect(small_too=bool(shared.recording))
         self._device.is_on_side_stream()  # a new stream must first wait for the others
         if step.prefetcher and is_traced:
             step.prefetcher.start_evictions()

@@ -39,10 +39,10 @@ class Feedback:
         """For a run that ends before that."""
         return self._typical() if self._steps and not self._told else None
 
-    def take_rates(self) -> dict[str, float]:
-        """What slow links reach, once planning again with that is worth its time."""
+    def take_rates(self) -> dict[str, float] | None:
+        """What slow links reach, if any are. None until planning again is worth its time."""
         if len(self._steps) < _STEPS or self._lost < self._patience or not self._all_slow():
-            return {}
+            return None
         assert self._plan is not None
         self._lost, self._patience = 0.0, 2 * self._patience
         return _slow_links(self._plan, self._typical())

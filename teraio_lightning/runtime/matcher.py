@@ -46,7 +46,7 @@ class TraceMatcher:
         self.trace, self._ops, self.length, self._registry = trace, trace.ops, len(trace.ops), registry
         self._saved = list(records)  # the slots' storages, while the gate follows another trace or none
         self._bound = (ctypes.c_int64 * len(trace.tensors))()  # their keys, while it follows this one
-        sizes = [tensor.size for tensor in trace.tensors]
+        sizes = self.sizes = [tensor.size for tensor in trace.tensors]  # the largest seen; see `grow`
         self.given = [sum(sizes[slot] for slot in op.inputs) for op in trace.ops]
         self.growth = [sum(sizes[slot] for slot in op.outputs) for op in trace.ops]
         self.workspaces = {t.born: t.size for t in trace.tensors if t.name == WORKSPACE and not t.movable}
@@ -73,6 +73,16 @@ class TraceMatcher:
             )
             slots += op.inputs + op.outputs
         self._expected, self._slots = np.array(rows, np.int64), np.array(slots, np.int64)  # see shared.h
+
+    def grow(self, inputs: list[StorageRecord], growth: int, workspace: int) -> None:
+        """The running operator is larger than expected. From now on the gate expects it this large."""
+        at = shared.position
+        for slot, record in zip(self._ops[at].inputs, inputs, strict=True):
+            self.sizes[slot] = max(self.sizes[slot], record.size)
+        scaled = self.workspaces.get(at, 0) * growth // max(self.growth[at], 1)
+        self.given[at], self.growth[at] = sum(record.size for record in inputs), max(growth, self.growth[at])
+        self.workspaces[at] = max(workspace, scaled, self.workspaces.get(at, 0))
+        self._expected[at, 4:7] = self.given[at], self.growth[at], self.workspaces[at]
 
     def enter(self) -> None:
         """Has the gate follow this trace."""

@@ -14,10 +14,9 @@ _SHORTEST_STALL = 2e-5  # two stamps are that far apart with nothing between the
 
 
 class Meter:
-    """Owns the totals as they stood when the step began, and holds steps to the cap on writes."""
+    """Owns the totals as they stood when the step began."""
 
-    def __init__(self, memory: MemoryManager, write_cap: float | None) -> None:
-        self._write_cap = write_cap
+    def __init__(self, memory: MemoryManager) -> None:
         self._store, self._counters = memory.store, memory.counters
         self._start, self._before = time.perf_counter(), self._totals()
         self._unfinished: list[tuple[str, Any, Any, int]] = []  # copies that reach into the next step
@@ -26,17 +25,6 @@ class Meter:
         self._start, self._before = time.perf_counter(), self._totals()
         self._counters.peak, shared.peak = max(self._counters.peak, shared.peak), shared.resident
         self._store.threads.log, self._store.stamped = [], self._unfinished
-
-    def pace(self) -> None:
-        """Waits until the step's writes are within the cap. Writes go on finishing meanwhile."""
-        if not self._write_cap:
-            return
-        waiting, origin = time.perf_counter(), self._start - self._before[1] / self._write_cap
-        while (
-            rest := origin + self._store.traffic().ssd_written / self._write_cap - time.perf_counter()
-        ) > 0:
-            time.sleep(rest)
-        self._store.threads.note(STALL, waiting)
 
     def stop(self) -> Measurement:
         log, self._store.threads.log = self._store.threads.log or [], None

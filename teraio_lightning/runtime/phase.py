@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from teraio_lightning.gate.shared import EVICTED
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.planner.variations import with_largest_batch_throughout
+from teraio_lightning.planner.variations import with_largest_batch_throughout, with_sizes
 from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder, Recording
@@ -19,6 +20,9 @@ _MOST_UNSTEADY_STEPS = 3
 _PATIENCE = 3  # steps off the plan before recording again; doubles each time, so replanning cannot thrash
 _STEPS_RECORDED_AGAIN = 4
 _OFF_PLAN = 0.02  # of the budget, moved outside the plan in one step
+_OTHER_OPERATORS = 0.01  # of the trace's, that the plan did not expect in one step
+_STALE = 0.25  # likewise, in the first step under a stored trace
+_GROWN = 1.5  # times its traced size: beyond that, a tensor's operators are timed again
 _LESS_MEMORY, _MORE_MEMORY = 0.98, 1.06  # times what the plan was made for
 _SHRUNK, _SHRUNK_STEPS = 0.75, 8  # this share of the planned demand, for this many steps running
 
@@ -47,82 +51,123 @@ class Phase:
         self._best: tuple[Recording, int] | None = None  # with its demand
         self._to_record = self._off_plan = self._shrunk = 0  # steps
         self._patience = _PATIENCE
-        self._unplanned = self._demand = 0  # bytes, in this step
+        self._unplanned = self._demand = self._misses = 0  # in this step
+        self._is_untried = False  # its trace was stored by another run
+        self._is_provisional = False  # its trace is of a first step, and the next is recorded too
+
+    @property
+    def is_profiling(self) -> bool:
+        return self.plan is None or self._is_provisional
 
     def start_step(self) -> None:
-        self._unplanned = self._demand = 0
+        self._unplanned = self._demand = self._misses = 0
         if self.recorder:
             self.recorder.stop()
-        self.recorder = self._new_recorder() if self.plan is None or self._to_record else None
+        self.recorder = self._new_recorder() if self.is_profiling or self._to_record else None
 
-    def note_batch(self, unplanned_bytes: int, demand: int) -> None:
-        self._unplanned += unplanned_bytes
+    def note_batch(self, unplanned_bytes: int, misses: int, demand: int) -> None:
+        self._unplanned, self._misses = self._unplanned + unplanned_bytes, self._misses + misses
         self._demand = max(self._demand, demand)
 
-    def end_step(self, *, typical: bool = True, may_freeze: bool = True) -> bool:
-        """Returns whether a plan was frozen."""
+    def end_step(self, *, typical: bool = True, may_freeze: bool = True, is_urgent: bool = False) -> bool:
+        """Returns whether a plan was frozen. If one `is_urgent`, it is made even from an unsteady step."""
         recorder, self.recorder = self.recorder, None
         if recorder:
             recorder.stop()
         if not typical:
             return False
         self.steps += 1
-        off_plan = self._unplanned > self._memory.budget.total * _OFF_PLAN or self._memory_has_changed()
+        off_plan = self._unplanned > self._memory.budget.total * _OFF_PLAN
         if recorder is None:
-            self._watch(off_plan)
-            return False
-        recording = recorder.finish()
-        if self.plan is None:
+            return self._watch(off_plan)
+        recording, is_first = recorder.finish(), self.is_profiling
+        if is_first:
             usable = not self._wait_until_steady or self.steps >= _MOST_UNSTEADY_STEPS
             if recording and (usable or recording.steady):
                 self._consider(recording)
+            elif recording and is_urgent and self.plan is None:
+                plan = self._make_plan(recording.trace, "the first step, to speed up the rest of profiling")
+                self.follow(recording.trace, plan, recording.records)
+                self._is_provisional = True
         else:
             self._to_record -= 1
             if recording and recording.steady and (off_plan or self._shrunk):
                 self._consider(recording)
         if self._best is None or self._to_record or not may_freeze:
             return False
-        (trace, records, _), self._best = self._best[0], None
-        reason = f"{self._name} again, since {self._cause(trace)}" if self.plan else self._name
+        (trace, records, _), self._best, self._is_provisional = self._best[0], None, False
+        reason = self._name if is_first else f"{self._name} again, since its operators or sizes have changed"
         self.follow(trace, self._make_plan(trace, reason), records)
         return True
 
-    def follow(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
-        self.trace, self.plan = trace, plan
+    def follow(
+        self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None], *, is_stored: bool = False
+    ) -> None:
+        self.trace, self.plan, self._is_untried = trace, plan, is_stored
         self._off_plan, self._shrunk = -1, 0  # the first step under a plan starts from another state
         # Unless memory is plentiful each operator's growth matters, and a trace tells it most cheaply.
         needed = plan.prediction.demand > self._memory.plentiful_below()
         self.prefetcher = Prefetcher(trace, plan, records, self._memory, self._recomputer) if needed else None
+        if (
+            self._wait_until_steady
+            and plan.prediction.demand > plan.machine.memory + plan.machine.host_memory
+        ):
+            self._clear_host_tier(trace, records)
 
-    def plan_again(self) -> None:
-        trace = self.trace
-        assert trace is not None and self.prefetcher is not None
+    def plan_again(self, cause: str) -> None:
+        """From the same trace, with the largest sizes that its tensors have had since."""
+        assert self.trace is not None and self.prefetcher is not None
+        trace = with_sizes(self.trace, self.prefetcher.matcher.sizes)
         records = self.prefetcher.matcher.records()[: len(trace.tensors)]
-        self.follow(trace, self._make_plan(trace, f"{self._name} again, for the measured rates"), records)
+        self.follow(trace, self._make_plan(trace, f"{self._name} again, {cause}"), records)
 
-    def _cause(self, trace: Trace) -> str:
-        if self._memory_has_changed():
-            return "the usable memory has changed"
-        if self.trace and _outline(self.trace) == _outline(trace):
-            return "tensors kept moving outside the plan"
-        return "its operators or sizes have changed"
+    def growth(self) -> float:
+        """How many times as large as in the trace the step's activations have been."""
+        if not (self.trace and self.prefetcher):
+            return 1.0
+        pairs = zip(self.trace.tensors, self.prefetcher.matcher.sizes, strict=False)
+        sizes = [(tensor.size, now) for tensor, now in pairs if tensor.kind == "activations"]
+        return sum(now for _, now in sizes) / max(sum(traced for traced, _ in sizes), 1)
+
+    def _clear_host_tier(self, trace: Trace, records: Sequence[StorageRecord | None]) -> None:
+        """The plan counts on all of it, so what the step never uses must not stay there."""
+        unused = (records[slot] for slot in Lifetimes(trace).dormant.nonzero()[0])
+        if self._memory.store.files:
+            self._memory.move_to_drive([record for record in unused if record and record.state == EVICTED])
 
     def _memory_has_changed(self) -> bool:
         """Untracked tensors, other streams' pools and other processes take from what a plan may use."""
         if self.plan is None or not (self.plan.moves or self.plan.recipes):
             return False
-        return not _LESS_MEMORY <= self._memory.budget.limit / self.plan.machine.memory <= _MORE_MEMORY
+        machine, memory = self.plan.machine, self._memory
+        shares = (
+            memory.budget.limit / machine.memory,
+            (memory.store.host.usable + 1) / (machine.host_memory + 1),
+        )
+        return not all(_LESS_MEMORY <= share <= _MORE_MEMORY for share in shares)
 
-    def _watch(self, off_plan: bool) -> None:
-        assert self.plan is not None
-        self._off_plan += off_plan or self._off_plan < 0
+    def _watch(self, off_plan: bool) -> bool:
+        """Recording is slow, so it is kept for steps that the trace no longer describes."""
+        assert self.plan is not None and self.trace is not None
+        missed, is_untried, self._is_untried = self._misses / len(self.trace.ops), self._is_untried, False
+        if is_untried and missed > _STALE:
+            self.plan = self.trace = self.prefetcher = None
+            return False
+        differs = off_plan and (not self.prefetcher or missed > _OTHER_OPERATORS or self.growth() > _GROWN)
+        self._off_plan += differs or self._memory_has_changed() or self._off_plan < 0
         demand = self.plan.prediction.demand
         smaller = demand > self.plan.machine.memory and self._demand < demand * _SHRUNK
         self._shrunk = self._shrunk + 1 if smaller else 0
-        if self._off_plan >= self._patience or self._shrunk >= max(_SHRUNK_STEPS, self._patience):
-            self._shrunk *= self._off_plan < self._patience
-            self._to_record, self._off_plan = _STEPS_RECORDED_AGAIN, 0
-            self._patience *= 2
+        is_off = self._off_plan >= self._patience
+        if not (is_off or self._shrunk >= max(_SHRUNK_STEPS, self._patience)):
+            return False
+        self._patience *= 2
+        if is_off and not differs and self._memory_has_changed():
+            self.plan_again("since the usable memory has changed")
+            return True
+        self._shrunk *= not is_off
+        self._to_record, self._off_plan = _STEPS_RECORDED_AGAIN, 0
+        return False
 
     def _consider(self, recording: Recording) -> None:
         """Keeps the most demanding step, since its plan also serves the smaller ones."""

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
+import numpy as np
+
+from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.host import measure_host_link
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.memory.budget import SLICE
@@ -17,15 +20,16 @@ from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.units import MIB, round_up
 
-_PLANNED_HOST_SHARE = 0.95  # the arena fragments
 _PLANNER_MEMORY = 256 * MIB
 
 
 class PlanMaker:
     """Owns the measurement of the host link, and the room that planning needs."""
 
-    def __init__(self, memory: MemoryManager, log: Callable[[str], object], config: TeraIOConfig) -> None:
-        self._memory, self._budget, self._log = memory, memory.budget, log
+    def __init__(
+        self, memory: MemoryManager, log: Callable[[str], object], config: TeraIOConfig, sparing: float
+    ) -> None:
+        self._memory, self._budget, self._log, self._sparing = memory, memory.budget, log, sparing
         self._recompute, self._write_cap = config.recompute, config.write_cap
         # What training has shown links to reach, by their fields in `Machine`.
         self.rates: dict[str, float] = {}
@@ -37,7 +41,11 @@ class PlanMaker:
         if demand <= limit:
             # A model that fits must cause no traffic, not even to measure a drive.
             return make_plan(trace, Machine(limit, 1.0, 1.0))
-        machine = self._machine(demand)
+        if training:
+            sizes = np.sort([0, *(tensor.size for tensor in trace.tensors if tensor.movable)])
+            self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
+            memory.check_device()
+        machine = self._machine()
         self._log(f"planning {reason} ({len(trace.ops):,} operators)")
         if memory.device.reads_host:  # the planner works in the memory that the budget is for
             memory.try_to_make_room(min(self._budget.total // 4, _PLANNER_MEMORY))
@@ -49,16 +57,20 @@ class PlanMaker:
         self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
         return plan
 
-    def _machine(self, demand: int) -> Machine:
+    def _machine(self) -> Machine:
         store = self._memory.store
-        host = int(store.host.capacity * _PLANNED_HOST_SHARE)
-        link = self._host_link if host else 1.0
-        read, write = store.share_of_speed(volume=demand - self._budget.limit - host)
-        machine = Machine(self._budget.limit, read, write, host, link, self._write_cap)
+        machine = Machine(
+            self._budget.limit, 0, 0, store.host.usable, 1.0, self._write_cap, sparing=self._sparing
+        )
+        if store.files:
+            drive = store.share_of_speed()
+            machine = replace(machine, ssd_read=drive.read, ssd_write=drive.write, ssd_duplex=drive.duplex)
+        if machine.host_memory:
+            machine = replace(machine, host_link=self._host_link.read, host_duplex=self._host_link.duplex)
         return replace(machine, **self.rates)  # type: ignore[arg-type]
 
     @cached_property
-    def _host_link(self) -> float:
+    def _host_link(self) -> Speed:
         memory = self._memory
         size = min(memory.device.chunk_size, round_up(int(self._budget.total * SLICE) + 1, MIB))
         memory.try_to_make_room(size)

@@ -68,6 +68,7 @@ class Prefetcher:
         matcher = self.matcher
         if not call.flags & MATCHED:
             if (position := matcher.find(call.op.name, call.inputs)) < 0:
+                self._memory.counters.misses += 1
                 return None
             if position != shared.cursor:
                 self._jump(position)
@@ -80,6 +81,11 @@ class Prefetcher:
             return None
         call.workspace = matcher.workspaces.get(position, 0)
         return matcher.growth[position]
+
+    def note_forecast(self, call: Call) -> None:
+        """For an operator that `before_operator` could not size, since its batch is the longest yet."""
+        if shared.position >= 0 and call.inputs and not call.guessed:
+            self.matcher.grow(call.inputs, call.growth, call.workspace)
 
     def after_python_call(self, outputs: list[StorageRecord]) -> None:
         """What the gate does after its own operators."""
@@ -156,12 +162,18 @@ class Prefetcher:
 
     def _fetch(self, record: StorageRecord, reserved: int) -> bool:
         """False if it has to wait for room."""
-        memory, residency = self._memory, self._residency
+        memory, residency, swept = self._memory, self._residency, False
         if record.state == EVICTING:
             residency.cancel(record)
         while record.state == EVICTED:
             excess = shared.resident + record.size + reserved - shared.limit
+            if excess > 0 and not swept:  # see Note [Deaths] in gate/registry.h
+                residency.collect()
+                swept = True
+                continue
             if excess <= 0:
+                if record.due > shared.now and not memory.before_allocation(record.size, can_wait=True):
+                    return False
                 try:
                     memory.fetch(record, record.due)
                 except torch.OutOfMemoryError:  # it is fetched when it is used

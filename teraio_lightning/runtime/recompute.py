@@ -2,20 +2,22 @@
 
 Only operators are replayed, never Python, and only while their inputs are unchanged: before anything
 that a recipe relies on is written, its tensor is brought back. Writes are followed only for
-storages that can be offloaded, so a recipe keeps its own copy of any other.
+storages that can be offloaded, so a recipe keeps its own copy of any other. Operators inside a custom
+function are replayed like any other, since a pointer that it takes counts as a write.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from teraio_lightning.gate.library import replayed
-from teraio_lightning.gate.shared import DROPPED, SCOPED
+from teraio_lightning.errors import OffloadError
+from teraio_lightning.gate.library import native, replayed
+from teraio_lightning.gate.shared import DROPPED, SCOPED, shared
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.call import Call
@@ -70,17 +72,22 @@ class Origin(NamedTuple):
 
     call: Captured
     leaf: int  # which of the call's results
+    room: int  # that the call needs, for its results and its workspace
 
 
 class _Uncapturable(Exception):
     """An argument could change unseen."""
 
 
+def _leaves(result: Any) -> list[Any]:
+    return [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
+
+
 class Recomputer:
     """Owns the origins of storages, and the set of those that an origin relies on."""
 
     def __init__(self, memory: MemoryManager) -> None:
-        self._counters = memory.counters
+        self._counters, self._pins = memory.counters, memory.pins
         self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
         self.origins: dict[StorageRecord, Origin] = {}
         self.sources: set[StorageRecord] = set()  # before one is written, `before_write` must run
@@ -90,7 +97,7 @@ class Recomputer:
     def capture(self, call: Call, kept: Container[int]) -> Captured | None:
         """Notes a call that is about to run. Inputs whose slot is in `kept` are its sources."""
         op = call.op
-        if not op.replayable or call.flags & SCOPED:
+        if not op.replayable or (call.flags & SCOPED and not native.has_hook()):
             return None
         args, kwargs = call.arguments
         sources: set[StorageRecord] = set()
@@ -105,13 +112,14 @@ class Recomputer:
             op, positional, dict(zip(kwargs, named, strict=True)), random_state, settings, sources
         )
 
-    def attach(self, call: Captured, result: Any, outputs: list[StorageRecord]) -> None:
-        for index, leaf in enumerate(tree_leaves(result)):
+    def attach(self, call: Captured, result: Any, outputs: list[StorageRecord], workspace: int) -> None:
+        room = workspace + sum([record.size for record in outputs])
+        for index, leaf in enumerate(_leaves(result)):
             for record in self._registry.gather([leaf]):
                 # Composite operators such as `tensor_split` read indices and lengths without an operator.
                 if record in outputs and leaf.dtype != torch.int64:
                     self._rely_on({record})
-                    self.origins[record] = Origin(call, index)
+                    self.origins[record] = Origin(call, index, room)
 
     def allocate_on_first_use(self, empty: Call) -> torch.Tensor:
         """Answers `torch.empty` or a relative with a dropped tensor, whose recipe is to allocate it."""
@@ -122,7 +130,7 @@ class Recomputer:
         allocate = Operator.named("aten::empty_strided")
         settings = [read() for read, _ in _SETTINGS]
         call = Captured(allocate, [list(like.shape), list(like.stride())], options, None, settings, set())
-        self.origins[record] = Origin(call, 0)
+        self.origins[record] = Origin(call, 0, record.size)
         return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
 
     def drop(self, record: StorageRecord) -> None:
@@ -144,8 +152,15 @@ class Recomputer:
 
     def restore_all(self) -> None:
         """Ends every recipe. An empty tensor that was never used relies on nothing, and stays as it is."""
-        for record in [record for record in self.origins if record in self.sources]:
-            self.keep(record)
+        records = [record for record in self.origins if record in self.sources]
+        for record in records:
+            with suppress(OffloadError):  # a source cannot be read, which the manager's `loss` tells
+                self.keep(record)
+        for record in records:
+            if record.state == DROPPED:
+                native.forbid(record.key)
+                native.forget(record.key)
+        self._residency.collect(small_too=True)
         self.sources.clear()
 
     def _restore(self, record: StorageRecord) -> None:
@@ -188,7 +203,7 @@ class Recomputer:
             raise _Uncapturable
         storage = storage_of(value)
         record = self._registry.find(storage)
-        if record is None or record.pins:  # it could change unseen
+        if record is None or self._pins.holds(record):  # it could change unseen
             raise _Uncapturable
         source: Storage | Origin
         if record.offloadable or record in self.origins:
@@ -209,8 +224,9 @@ class Recomputer:
         if id(call) not in made:
             args = self._build(call.args, made)
             kwargs = {name: self._build(value, made) for name, value in call.kwargs.items()}
+            shared.replay_room = origin.room
             with self._as_it_was(call):
-                made[id(call)] = tree_leaves(replayed(partial(call.op.kernel, *args, **kwargs)))
+                made[id(call)] = _leaves(replayed(partial(call.op.kernel, *args, **kwargs)))
         return storage_of(made[id(call)][origin.leaf])
 
     def _build(self, value: Any, made: dict[int, list[Any]]) -> Any:

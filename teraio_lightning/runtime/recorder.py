@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from statistics import median
 from typing import NamedTuple
 
 from teraio_lightning.gate.shared import DEAD
@@ -60,6 +61,11 @@ class Recorder:
         self._ops.append(
             Op(name, 0.0, self._slots_of(inputs), made, self._slots_of(written), replayable, updates)
         )
+
+    def note_write(self, record: StorageRecord) -> None:
+        """One that is no operator's, and counts as the last operator's."""
+        if self._ops and record in self._slots:
+            self._ops[-1] = self._ops[-1]._replace(writes=(*self._ops[-1].writes, self._slots[record]))
 
     def note_workspace(self, size: int) -> None:
         """What the last operator allocated and freed again."""
@@ -119,9 +125,8 @@ class Recorder:
             tensors.append(TensorRecord(size, "activations", WORKSPACE, False, position, position))
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
         marked = (Slice(number, **marks) for number, marks in sorted(self._marks.items()) if len(marks) == 3)
-        trace = Trace(
-            tuple(ops), tuple(tensors), starts, tuple(part for part in marked if part.start < part.stop)
-        )
+        slices, launches = tuple(part for part in marked if part.start < part.stop), self._timer.launches
+        trace = Trace(tuple(ops), tuple(tensors), starts, slices, sum(launches), median(launches or [0.0]))
         return Recording(trace, [records[slot] for slot in kept], steady=not grown)
 
     def _slots_of(self, records: list[StorageRecord]) -> tuple[int, ...]:

@@ -23,8 +23,10 @@ from teraio_lightning.runtime.meter import Meter
 from teraio_lightning.runtime.plan_cache import PlanCache, describe_job
 from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.runtime.recorder import Recorder
+from teraio_lightning.runtime.write_limit import WriteLimit
 
 _LONGEST_STEP = 1024  # batches; ends the trace of a loop that never steps its optimizers
+_LONG_STALLS = 15.0  # seconds in a profiled step, which are worth making a plan that lasts one step
 
 
 class Stats(NamedTuple):
@@ -50,18 +52,19 @@ class Steps:
         self,
         executor: Executor,
         config: TeraIOConfig,
-        rank: tuple[int, int],
+        rank: tuple[int, int, int, int],
         adopt: Callable[[], None],
         modules: Iterable[torch.nn.Module],
         optimizers: Iterable[torch.optim.Optimizer],
         log: Callable[[str], object],
         warn: Callable[[str], object],
     ) -> None:
-        """`rank` is this process's number and the world's size. `adopt` labels the model's tensors."""
+        """`rank` is as in the session's `Rank`. `adopt` labels the model's tensors."""
         memory = self._memory = executor.memory
         self._executor, self._config, self._world_size, self._log = executor, config, rank[1], log
         self._modules, self._optimizers = modules, optimizers
-        self._planner = PlanMaker(memory, log, config)
+        self._write_limit, self._warn = WriteLimit(memory.store, config, rank[3]), warn
+        self._planner = PlanMaker(memory, log, config, self._write_limit.sparing)
         self.plan_file = PlanCache(config, rank[0], memory.device.describe(), memory.budget.total, warn)
         self._controller = StepController(
             executor.step,
@@ -71,12 +74,12 @@ class Steps:
             self._planner,
         )
         self._training = self._controller.training
-        self._meter, self._feedback = Meter(memory, config.write_cap), Feedback()
+        self._meter, self._feedback = Meter(memory), Feedback()
         self.on_step: list[Callable[[Measurement], None]] = []
         self.has_updated = False  # whether an optimizer has stepped in the running batch
         self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
         self._measured: Measurement | None = None
-        self._stopped = False
+        self._stopped = self._has_announced = False
 
     def start_microbatch(
         self,
@@ -86,19 +89,22 @@ class Steps:
         first: bool = False,
         last: bool | None = None,
         precision: str = "",
+        wants_profile: bool = False,
         clips: bool = False,
     ) -> None:
         """A step usually has `window` batches; `first` and `last` say where this one is known to stand.
 
-        `precision` and `clips` only tell stored plans apart.
+        `precision` and `clips` only tell stored plans apart. With `wants_profile`, no cached one is used.
         """
         self._index, self._window, self.has_updated = 0 if first else self._index, window, False
         self._executor.step.batch = BatchSize.of(batch)
         if not self.plan_file.fingerprint:
+            self.plan_file.reads_cache &= not wants_profile
             self._follow_stored_plan(batch, (precision, window, clips, self._world_size))
         if self._index == 0:
             self._meter.start()
-            if self._training.plan is None and (self._training.steps + 1).bit_count() == 1:
+            self._write_limit.start_step()
+            if self._training.is_profiling and (self._training.steps + 1).bit_count() == 1:
                 self._log(f"profiling step {self._training.steps + 1}")
         self._controller.start_training_batch(self._index, last=last, window=window)
         more_batches = self._index + 1 < window if last is None else not last
@@ -121,7 +127,7 @@ class Steps:
             _LONGEST_STEP, self._window
         ):
             self._index = 0
-            self._meter.pace()
+            self._write_limit.pace()
             measured = exclusively(self._meter.stop)
             self._measured = measured if typical else self._measured
             for listener in self.on_step:
@@ -177,25 +183,31 @@ class Steps:
             self._memory.verify(wait=False)
         self._executor.casts.end_batch(ends_step=ends_step)
         frozen = self._controller.end_training_batch(
-            ends_step=ends_step, typical=typical, may_freeze=may_freeze
+            ends_step=ends_step,
+            typical=typical,
+            may_freeze=may_freeze,
+            is_urgent=bool(step and step.stall_seconds > _LONG_STALLS),
         )
         if step and typical and not frozen:
             frozen = self._learn_from(step)
         if frozen and training.trace and training.plan:
             self._measured = None
-            self._announce(training.plan, f"plan frozen after step {number or training.steps}")
             self.plan_file.save(training.trace, training.plan)
+            self._announce(
+                training.trace, training.plan, f"plan frozen after step {number or training.steps}"
+            )
 
     def _learn_from(self, step: Measurement) -> bool:
         """Returns whether that gave a new plan."""
         training = self._training
-        if not (training.plan and (training.plan.moves or training.plan.recipes)):
+        if training.is_profiling or not (training.plan and (training.plan.moves or training.plan.recipes)):
             return False
         self._explain(self._feedback.note(training.plan, step))
-        if rates := self._feedback.take_rates():
-            self._planner.rates |= rates
-            training.plan_again()
-        return bool(rates)
+        if (rates := self._feedback.take_rates()) is None or not (rates or training.growth() > 1):
+            return False
+        self._planner.rates |= rates
+        training.plan_again("for the measured rates" if rates else "for the longest batch so far")
+        return True
 
     def _explain(self, step: Measurement | None) -> None:
         if step and (plan := self._training.plan):
@@ -216,11 +228,16 @@ class Steps:
         trace = stored.trace
         file.save(trace, plan := self._planner.plan(trace, "the stored trace"))
         named = {record.label: record for record in self._memory.registry.all() if record.label}
-        self._training.follow(trace, plan, [named.pop((t.kind, t.name), None) for t in trace.tensors])
-        self._announce(plan, "profiling skipped, using the stored trace")
+        records = [named.pop((t.kind, t.name), None) for t in trace.tensors]
+        self._training.follow(trace, plan, records, is_stored=True)
+        self._announce(trace, plan, "profiling skipped, using the stored trace")
 
-    def _announce(self, plan: Plan, headline: str) -> None:
+    def _announce(self, trace: Trace, plan: Plan, headline: str) -> None:
         store = self._memory.store
         paths = zip(store.files, store.paths, strict=True) if plan.moves else ()
         lines = [f"{file.drive.directory}: {path}" for file, path in paths]
         self._log("\n  ".join([headline, *summarise(plan, self._memory.budget.total), *lines]))
+        # A later plan must not end a run that has work to lose.
+        may_refuse, self._has_announced = not self._has_announced, True
+        if warning := self._write_limit.judge(trace, plan, self._optimizers, may_refuse=may_refuse):
+            self._warn(warning)

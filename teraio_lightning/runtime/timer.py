@@ -7,13 +7,13 @@ from math import inf
 from typing import Any, NamedTuple
 
 from teraio_lightning.backends import Device
+from teraio_lightning.planner.trace import LAUNCH_QUEUE
 
 # Between operators a rank may be waiting for another, which is not compute.
 _LONGEST_SHARED_GAP = 1e-3
 _SHORTEST_OP = 1e-6
 _UNTIMED_OPS = 4096  # bounds the device events that are alive at once
-_LAUNCH_SECONDS = 2e-5  # of the host, for one kernel and the fast path
-_LAUNCH_QUEUE = 1024  # kernels that the host can be ahead
+_LAUNCH_SECONDS = 1e-5  # of the host, for one kernel and the fast path
 
 
 class Stamps(NamedTuple):
@@ -38,8 +38,9 @@ class OperatorTimer:
         self._unread: deque[tuple[Stamps, bool]] = deque()  # and whether the gap before it counts
         self._paused = True
         self._seconds: list[float] = []
+        self.launches: list[float] = []  # the host's seconds for each operator, if it runs ahead
         self._launched = 0.0
-        self._finished = deque([0.0], _LAUNCH_QUEUE)
+        self._finished = deque([0.0], LAUNCH_QUEUE)
 
     def pause(self) -> None:
         """The time until the next operator is not the step's own."""
@@ -65,7 +66,8 @@ class OperatorTimer:
             seconds += min(between(stamps.end, self._unread[0][0].arrival), self._longest_gap)
         if self._device.runs_ahead:
             gap = min(stamps.host_gap, self._longest_gap) if counts else 0.0
-            self._launched = max(self._launched + gap + _LAUNCH_SECONDS, self._finished[0])
+            self.launches.append(gap + _LAUNCH_SECONDS)
+            self._launched = max(self._launched + self.launches[-1], self._finished[0])
             seconds += max(self._launched - self._finished[-1], 0)
             self._finished.append(self._finished[-1] + seconds)
             self._launched = self._finished[-1] if stamps.synchronised else self._launched

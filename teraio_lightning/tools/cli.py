@@ -158,6 +158,7 @@ def _doctor(directories: list[str], seconds: float) -> int:
     from teraio_lightning.tools import doctor
 
     chosen = TeraIOConfig.from_options(offload_dirs=directories or None).offload_dirs
+    chosen = () if chosen == "none" else chosen
     paths = [path for paths in chosen.values() for path in paths] if isinstance(chosen, dict) else chosen
     device, status = doctor.default_device(), 0
     print(*doctor.describe_machine(device), sep="\n")

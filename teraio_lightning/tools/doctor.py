@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from teraio_lightning.backends import Device, open_device
-from teraio_lightning.backends.calibration import calibrate, calibrate_sustained
+from teraio_lightning.backends.calibration import calibrate, measure_sustained_writes
 from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.backends.drive import file_system
 from teraio_lightning.backends.store import Store
@@ -44,16 +44,13 @@ def describe_directory(directory: Path, device: Device, seconds: float) -> Itera
         yield f"  file system: {file_system(directory)}, {format_size(drive.free_space())} free"
         yield f"  transfers: {store.paths[0]}"
         speed = calibrate(drive, block, refresh=True)
-        yield f"  bandwidth: reads {format_size(speed.read)}/s beside writes {format_size(speed.write)}/s"
-        with progress_bar("filling the write cache", seconds) as bar:
-            speed = calibrate_sustained(
-                drive,
-                block,
-                refresh=True,
-                seconds=seconds,
-                on_progress=lambda more: bar.update(min(more, seconds - bar.n)),
+        read, write, read_beside, write_beside = map(format_size, speed)
+        yield f"  bandwidth: reads {read}/s, writes {write}/s; together {read_beside}/s and {write_beside}/s"
+        with progress_bar("writing", seconds) as bar:
+            rate = measure_sustained_writes(
+                drive, block, seconds, lambda more: bar.update(min(more, seconds - bar.n))
             )
-        yield f"  sustained writes: {format_size(speed.write)}/s"
+        yield f"  sustained writes: {format_size(rate)}/s after {seconds:g} s; a cache may last longer"
         yield from (f"  warning: {problem.message}" for problem in problems or ())
 
 

@@ -18,6 +18,7 @@ from support import KIB, MIB
 from teraio_lightning.backends import calibration
 from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.cpu import CpuDevice
+from teraio_lightning.backends.drive import is_system_drive
 from teraio_lightning.backends.extents import Extents
 from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, ThreadedTransfer, Throttle
 from teraio_lightning.backends.store import Store
@@ -56,7 +57,7 @@ def test_extents_never_overlap_and_space_is_reused():
 def test_odd_sizes_survive_every_tier(size, drives):
     directories = [Path(f"ssd{index}") for index in range(drives)]
     with closing(Store(CpuDevice(), directories, host_memory=6 * MIB, checksums=True)) as store:
-        store.speeds = [Speed(1, 1)] * drives
+        store.speeds = [Speed(1, 1, 1, 1)] * drives
         assert round_trip(
             store, random_storage(size), store.reserve_ssd(size) if drives else store.reserve_host(size)
         )
@@ -64,7 +65,7 @@ def test_odd_sizes_survive_every_tier(size, drives):
 
 def test_stripes_follow_the_drives_speeds():
     with closing(Store(CpuDevice(), [Path("fast"), Path("slow")])) as store:
-        store.speeds = [Speed(3e9, 3e9), Speed(1e9, 1e9)]
+        store.speeds = [Speed(*[3e9] * 4), Speed(*[1e9] * 4)]
         copy = store.reserve_ssd(8 * MIB)
         assert [piece.length for piece in copy.pieces] == [6 * MIB, 2 * MIB]
         assert round_trip(store, storage := random_storage(8 * MIB), copy)
@@ -87,7 +88,7 @@ def test_transfers_bypass_the_page_cache_through_bounded_buffers():
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
 def test_staging_buffers_ask_for_huge_pages():
     with closing(Store(CpuDevice(), [Path("ssd")])) as store:
-        address, _ = store.files[0]._buffer()
+        address = (buffer := store.files[0]._new_buffer()).address  # noqa: F841 (it must stay mapped)
         mappings = re.findall(
             r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S
         )
@@ -172,3 +173,26 @@ def test_the_sustained_rate_is_that_after_the_write_cache(monkeypatch):
     drive = CachedDrive()
     monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: drive.now))
     assert calibration.measure_sustained_writes(drive, 16 * MIB, 30, str) == pytest.approx(5e8)
+
+
+def test_the_systems_drive_is_known_in_any_partition_or_volume(monkeypatch, tmp_path):
+    for disk, partitions in {"nvme0n1": ["nvme0n1p1", "nvme0n1p2"], "sda": ["sda1"]}.items():
+        for name in partitions:
+            (node := tmp_path / "devices" / disk / name).mkdir(parents=True)
+            (node / "partition").touch()
+            (tmp_path / name).symlink_to(node)
+    (tmp_path / "dm-0/slaves").mkdir(parents=True)
+    (tmp_path / "dm-0/slaves/nvme0n1p1").symlink_to(tmp_path / "nvme0n1p1")
+    devices = {"/": "dm-0", "/scratch": "nvme0n1p2", "/data": "sda1"}
+    mounts = [
+        SimpleNamespace(mountpoint=at, device=f"/nodes/{name}", fstype="ext4") for at, name in devices.items()
+    ]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    monkeypatch.setattr("teraio_lightning.backends.drive._BLOCK_DEVICES", tmp_path)
+    assert [is_system_drive(Path(path)) for path in ("/var/tmp", "/scratch/a", "/data/a")] == [
+        True,
+        True,
+        False,
+    ]
+    monkeypatch.setenv("HOME", "/data/home")
+    assert is_system_drive(Path("/data/a"))

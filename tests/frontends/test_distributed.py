@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from launching import SCRIPT, assert_passed, loopback, with_lightning, with_one_process_each
 from support import run_python
 
@@ -14,6 +15,7 @@ def test_ddp_under_spawn():
     with_lightning("spawn", ranks=1)
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun():
     launcher = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={loopback()['MASTER_PORT']}"]
     assert_passed(
@@ -21,6 +23,7 @@ def test_ddp_under_torchrun():
     )
 
 
+@pytest.mark.slow
 def test_two_nodes_under_slurm():
     job = {
         "DEVICES": "1",

@@ -94,6 +94,7 @@ assert all(a.equal(b) for a, b in zip(ours, stock, strict=True))
 """
 
 
+@pytest.mark.slow
 def test_sharding_with_teraio_imported_first():
     Path("train.py").write_text(f"import sys; sys.path.append({str(Path(__file__).parent)!r}){SHARDED}")
     run_python("train.py", TERAIO_MEMORY_BUDGET="2MiB", TERAIO_MIN_TENSOR_SIZE="4KiB", **loopback())

@@ -300,7 +300,7 @@ def test_the_link_is_measured_within_the_budget():
     with offloading() as opened:
         kept = [filled(1.25) for _ in range(BUDGET // MIB)]
         del kept[::7]
-        assert opened.memory.exclusively(opened.steps._planner._machine, BUDGET).host_link > 1e8
+        assert opened.memory.exclusively(opened.steps._planner._machine).host_link > 1e8
         assert refusals()[0] == 0
 
 

@@ -81,7 +81,6 @@ def test_nccl():
 
 def test_an_estimate_for_this_machine(monkeypatch):
     monkeypatch.setattr("teraio_lightning.tools.estimation.local._SIDE", 256)
-    monkeypatch.setattr("teraio_lightning.tools.estimation.local._TYPICAL_VOLUME", 0)
     monkeypatch.setenv("TERAIO_SSD_BANDWIDTH", "10MB/s")
     stored = estimate(Model(depth=1), batches().dataset[0], gpu="local")._stored
     assert 0.5 < stored.budget / torch.cuda.mem_get_info()[1] <= 0.9 and stored.plan.machine.ssd_read == 1e7

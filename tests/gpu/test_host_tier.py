@@ -66,7 +66,7 @@ def test_memory_that_cannot_be_pinned_still_serves(monkeypatch):
         raise OSError(12, "could not pin host memory")
 
     monkeypatch.setattr(CudaDevice, "register", refuse)
-    with pytest.warns(UserWarning, match="Lower host_memory"), open_store() as store:
+    with pytest.warns(UserWarning, match="of the host tier is pinned"), open_store() as store:
         assert round_trip(store, MIB)
 
 

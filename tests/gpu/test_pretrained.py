@@ -26,6 +26,7 @@ def test_from_pretrained_beyond_the_budget():
     compare_on_gpu(Pretrained, DATA(2, length=4), options={"memory_budget": 200 * MIB}, steady=0)
 
 
+@pytest.mark.slow
 def test_the_readmes_example_at_its_default_budget():
     try:
         model = snapshot_download(

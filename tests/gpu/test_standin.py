@@ -167,3 +167,19 @@ def test_a_timed_copy_waits_for_all_that_another_stream_has_queued():
     output = subprocess.check_output([sys.executable, "-c", TWO_STREAMS], env=os.environ | timed, text=True)
     copy = MIB / 24e9 * 5000 * 1000  # milliseconds on the timetable
     assert float(output) == pytest.approx(copy, rel=0.1)
+
+
+LINK = """
+import torch
+from teraio_lightning.backends.cuda import CudaDevice
+from teraio_lightning.backends.host import measure_host_link
+
+speed = measure_host_link(CudaDevice(torch.device("cuda")), 1 << 20)
+print(speed.read, speed.duplex)
+"""
+
+
+def test_uploads_that_slow_down_beside_downloads_are_measured():
+    timed = {"STANDIN_GPU_TIMED": "1", "STANDIN_GPU_SLOWDOWN": "500", "STANDIN_GPU_UPLOAD_BESIDE": "0.5"}
+    output = subprocess.check_output([sys.executable, "-c", LINK], env=os.environ | timed, text=True)
+    assert list(map(float, output.split())) == pytest.approx([24e9 / 500, 1.5], rel=0.1)

@@ -82,11 +82,11 @@ def finish_at_once(method):
 
 
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
-@pytest.mark.parametrize("wait", ["wait_stream", "wait_event"])
+@pytest.mark.parametrize("waiter", ["copy", "compute"])
 @pytest.mark.parametrize("link", ["_uploads", "_downloads"])
-def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, wait, link):
-    """A copy's stream waits for compute with the one, and compute for the copy with the other."""
-    queue_copies, real, skipped = CudaDevice.queue_copies, getattr(torch.cuda.Stream, wait), []
+def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, waiter, link):
+    """A copy's stream waits for compute, and compute waits for the copy."""
+    queue_copies, real, skipped = CudaDevice.queue_copies, torch.cuda.Stream.wait_event, []
 
     def noting(device, *arguments, to_host):
         skipped.append(getattr(device, link))
@@ -94,12 +94,12 @@ def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, wait, link):
         skipped.extend([last] if to_host == (link == "_downloads") else [])
         return first, last
 
-    def careless(stream, other):
-        if not any(item is (stream if wait == "wait_stream" else other) for item in skipped):
-            real(stream, other)
+    def careless(stream, event):
+        if not any(item is (stream if waiter == "copy" else event) for item in skipped):
+            real(stream, event)
 
     monkeypatch.setattr(CudaDevice, "queue_copies", noting)
-    monkeypatch.setattr(torch.cuda.Stream, wait, careless)
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", careless)
     with pytest.raises(AssertionError, match="results differ"):
         compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB)
 

@@ -110,7 +110,7 @@ def dropped_product(session, source, factor=2):
     call.arguments = (source, factor), {}
 
     def drop():
-        recomputer.attach(recomputer.capture(call, ()), result, [record_of(session, result)])
+        recomputer.attach(recomputer.capture(call, ()), result, [record_of(session, result)], 0)
         recomputer.drop(record_of(session, result))
 
     session.memory.exclusively(drop)
@@ -169,8 +169,12 @@ def stock_cases():
 ON_THE_CPU = [resident_with_a_copy, dropped, source_of_a_dropped_one] if ACCELERATOR == "cpu" else []
 
 
-def test_every_member():
-    wrong, cases = [], list(itertools.product([evicted, *ON_THE_CPU], stock_cases()))
+def test_every_member(request):
+    """Without --slow, each case meets an evicted tensor and one of the other states."""
+    wrong, stock = [], stock_cases()
+    cases = list(itertools.product([evicted, *ON_THE_CPU], stock))
+    if not request.config.getoption("--slow"):
+        cases = [*cases[: len(stock)], *zip(itertools.cycle(ON_THE_CPU), stock)]
     with (
         open_session(memory_budget="64MiB", min_tensor_size=64) as session,
         warnings.catch_warnings(action="ignore"),

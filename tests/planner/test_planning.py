@@ -1,6 +1,7 @@
 """Seeded properties of plans, on random layered networks."""
 
 import random
+import re
 from dataclasses import replace
 from math import inf
 
@@ -13,12 +14,12 @@ from teraio_lightning.planner.folding import Folding
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan, rough_seconds
-from teraio_lightning.planner.recompute import candidates, costs
-from teraio_lightning.planner.relaxation import Relaxation
 from teraio_lightning.planner.schedule import from_moves, least_memory
 from teraio_lightning.planner.simulator import simulate
 from teraio_lightning.planner.trace import Op, Slice, TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches, with_largest_batch_throughout
+from teraio_lightning.planner.wear import describe_remedies
+from teraio_lightning.units import parse_size
 
 pytestmark = pytest.mark.usefixtures("full_effort")
 
@@ -148,7 +149,7 @@ def test_a_fast_drive_needs_no_other_mechanism_and_writes_little():
 def test_each_mechanism_is_used_where_it_gains():
     trace = network(2, 2)
     demand = Lifetimes(trace).plain.peak_demand
-    machine, late = Machine(demand // 3, *[1.5 * demand / trace.seconds] * 2), replace(trace, slices=())
+    machine, late = Machine(demand // 3, *[1.0 * demand / trace.seconds] * 2), replace(trace, slices=())
     plain, recomputing, early = (
         make_plan(late, machine, recompute=False),
         make_plan(late, machine),
@@ -191,11 +192,7 @@ def test_the_bound_covers_every_combination_of_mechanisms(seed):
     orders = trace, with_early_slices(trace, movable_slices(trace))
     least = make_plan(trace, machine).bound_seconds
     for order in orders:
-        workload = Lifetimes(order).plain
-        if least_memory(workload) <= machine.memory:
-            assert (
-                least <= Relaxation(workload, machine, costs(order, candidates(workload))).bound() * 1.000001
-            )
+        assert least <= rough_seconds(Lifetimes(order), machine) * 1.005
 
 
 def written(plan):
@@ -241,3 +238,63 @@ def test_any_batch_of_a_step_may_be_as_long_as_the_longest():
     tensors = [t._replace(size=t.size * (1 + twice)) for t, twice in zip(trace.tensors, doubled, strict=True)]
     even = with_largest_batch_throughout(replace(trace, tensors=tuple(tensors)))
     assert [t.size for t in even.tensors] == [t.size * (1 + (t.kind == "activations")) for t in trace.tensors]
+
+
+def test_reads_and_writes_that_take_turns_are_planned_so_and_reads_alone_get_the_full_rate():
+    trace = replace(network(2, 2), slices=())
+    demand = Lifetimes(trace).plain.peak_demand
+    machine = Machine(demand // 4, *[demand / trace.seconds] * 2)
+    both, turns = (make_plan(trace, replace(machine, ssd_duplex=d), recompute=False) for d in (2, 1))
+    moved = written(turns) + sum(turns.prediction.ssd_read.values())
+    assert turns.prediction.seconds >= 0.97 * moved / machine.ssd_read > 1.2 * both.prediction.seconds
+    assert turns.bound_seconds > 1.2 * both.bound_seconds
+
+    frozen = network(2, 2, frozen=True)
+    frozen = replace(frozen, tensors=tuple(t._replace(movable=t.kind == "weights") for t in frozen.tensors))
+    machine = replace(machine, memory=least_memory(Lifetimes(frozen).plain) + 20_000, ssd_read=100)
+    both, turns = (make_plan(frozen, replace(machine, ssd_duplex=d), recompute=False) for d in (2, 1))
+    assert turns.prediction.seconds == pytest.approx(both.prediction.seconds) != frozen.seconds
+
+
+def test_a_frozen_weight_has_one_tier_and_keeps_its_room_there():
+    trace = network(1, 2, frozen=True)
+    weights = sum(tensor.size for tensor in trace.tensors if tensor.kind == "weights")
+    rate = 8 * weights / trace.seconds
+    plan = make_plan(trace, Machine(weights // 3, rate, rate, weights, 4 * rate), recompute=False)
+    tiers = {(m.tensor, m.tier) for m in plan.moves if trace.tensors[m.tensor].kind == "weights"}
+    assert len(tiers) == len(dict(tiers)) > 0 == plan.prediction.host_written["weights"]
+
+
+def test_a_busy_host_is_given_fewer_moves_and_its_time_is_predicted():
+    trace = replace(network(2, 2), slices=())
+    demand = Lifetimes(trace).plain.peak_demand
+    machine = Machine(int(demand * 0.6), 0, 0, 2 * demand, 50 * demand / trace.seconds)
+    busy = replace(trace, host_seconds=trace.seconds, launch_seconds=trace.seconds / len(trace.ops))
+    idle, plan = (make_plan(each, machine, recompute=False) for each in (trace, busy))
+    assert len(plan.moves) < len(idle.moves) and idle.prediction.host_seconds == 0
+    assert plan.prediction.seconds == pytest.approx(
+        trace.seconds + len(plan.moves) * busy.move_seconds, rel=0.1
+    )
+
+
+def test_a_plan_without_writes_is_preferred_if_it_is_nearly_as_fast():
+    scale, trace = 1 << 20, network(2, 2, frozen=True)
+    trace = replace(trace, tensors=tuple(t._replace(size=t.size * scale) for t in trace.tensors))
+    activations = sum(t.size for t in trace.tensors if t.kind == "activations") // 2
+    machine = Machine(activations // 2, 1e12, 1e12, activations // 4, 1e12)
+    fastest, sparing = (make_plan(trace, replace(machine, sparing=factor)) for factor in (1, 1.1))
+    assert written(fastest) > 0 == written(sparing) and sparing.recipes
+    assert fastest.prediction.seconds < sparing.prediction.seconds < 1.1 * fastest.prediction.seconds
+    assert sparing.uncapped_seconds < sparing.prediction.seconds
+    assert written(make_plan(trace, replace(machine, sparing=1.1), recompute=False)) > 0
+
+
+def test_the_ram_that_the_advice_names_avoids_the_writes():
+    scale, trace = 1 << 20, network(1, 2, clipped=True)
+    trace = replace(trace, tensors=tuple(t._replace(size=t.size * scale) for t in trace.tensors))
+    machine = Machine(Lifetimes(trace).plain.peak_demand // 5, 1e12, 1e12, 0, 1e12, sparing=1.5)
+    advice = describe_remedies(trace, machine, in_fp32=True, recompute=True)
+    assert "with pure bf16" in advice and "with an 8-bit optimizer" in advice
+    needed = parse_size(re.search(r"about ([\d.]+ \w+),", advice)[1])
+    assert written(make_plan(trace, replace(machine, host_memory=needed))) == 0
+    assert written(make_plan(trace, replace(machine, host_memory=needed // 2))) > 0

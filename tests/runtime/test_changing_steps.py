@@ -3,11 +3,17 @@
 import copy
 import logging
 import random
+from collections import Counter
 
 import lightning as L
+import pytest
 import torch
 from support import MIB, WIDTH, Model, Net, batches, compare, loss_of
 from torch import nn
+
+from teraio_lightning.gate.shared import TRACED
+from teraio_lightning.runtime.forecast import Forecaster
+from teraio_lightning.session import Session
 
 
 class Plans(L.Callback):
@@ -44,16 +50,37 @@ def test_a_lasting_change_is_planned_for(caplog):
     assert "again, since its operators or sizes have changed" in caplog.text
 
 
-def test_a_new_plan_for_the_same_operators_names_its_cause(caplog):
+def test_an_unchanged_step_is_not_profiled_again_although_tensors_move_outside_its_plan():
     class Evict(L.Callback):
         def on_before_backward(self, trainer, *_):
             if session := getattr(trainer.strategy, "session", None):
                 session.memory.exclusively(session.memory.evict_all)
 
-    caplog.set_level(logging.INFO)
-    compare(lambda side: side.fit(Model(depth=2), batches(11), callbacks=[Evict()]))
-    assert "again, since tensors kept moving outside the plan" in caplog.text
-    assert "sizes have changed" not in caplog.text
+    plans = Plans()
+    watch = compare(lambda side: side.fit(Model(depth=2), batches(11), callbacks=[Evict(), plans]))
+    assert len(plans.seen) == 1 and watch.session.memory.counters.unplanned_bytes > 11 * MIB
+
+
+def test_one_plan_serves_every_length_up_to_the_longest_seen(monkeypatch):
+    forecasts, growth, plans = Counter(), Forecaster.growth, Plans()
+
+    def counting(forecaster, call):
+        forecasts[Session.current.stats.steps] += bool(call.inputs and call.flags & TRACED)
+        return growth(forecaster, call)
+
+    monkeypatch.setattr(Forecaster, "growth", counting)
+    lengths = [40, 40, 52, 44, 52, 48, 50, 51]
+    compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    assert len(plans.seen) == 1 and forecasts[2] > 50 and max(forecasts[step] for step in range(3, 8)) < 5
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("budget", [1.25, 2, 4])
+def test_a_step_moves_what_its_plan_says(budget):
+    watch = compare(lambda side: side.fit(Model(), batches(6)), memory_budget=int(budget * MIB))
+    stats = watch.session.stats
+    assert stats.measured.ssd_read <= 1.2 * sum(stats.plan.prediction.ssd_read.values())
+    assert stats.measured.ssd_written <= 1.2 * sum(stats.plan.prediction.ssd_written.values())
 
 
 def test_replay_resynchronises_after_a_detour():

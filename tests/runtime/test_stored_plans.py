@@ -1,6 +1,7 @@
 """The plan_file option, and the file's format."""
 
 import json
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -117,3 +118,24 @@ def test_an_oversized_file_is_not_read():
     os.truncate("plan.json", 1 << 33)
     with pytest.raises(ConfigError, match="at most"):
         load_trace(Path("plan.json"))
+
+
+def test_a_restart_takes_its_trace_from_the_users_cache(caplog):
+    def profiles(length=48, edited=False, **options):
+        def scenario(side):
+            model = Model(depth=2)
+            if edited:
+                model.net.run_block = lambda block, x: sum(block(x * k) for k in range(3))
+            return side.fit(model, batches(4, length=length))
+
+        caplog.clear()
+        compare(scenario, **options)
+        return "profiling skipped" not in caplog.text, "plan frozen" in caplog.text
+
+    caplog.set_level(logging.INFO)
+    assert profiles() == (True, True) and profiles(length=40) == (False, False)
+    assert profiles(profile_steps=2) == profiles(length=16) == (True, True)
+    assert profiles(edited=True) == (False, True)  # the code has changed, which shows in one step
+    for path in Path(os.environ["XDG_CACHE_HOME"], "teraio/traces").iterdir():
+        path.write_text("{")
+    assert profiles() == (True, True)

@@ -98,3 +98,20 @@ def test_compiled_blocks_leave_frozen_weights_clean_and_can_be_recomputed(quick_
     assert len(regions) == 8 and all(op.replayable and not op.writes for op in regions[:4])
     assert not any(stats.trace.tensors[slot].kind == "weights" for op in regions for slot in op.writes)
     assert stats.recomputed
+
+
+def test_a_pointer_to_a_weight_in_the_host_tier_never_stops_the_host(monkeypatch):
+    with open_session(memory_budget=64 * MIB, min_tensor_size=1024, host_memory=8 * MIB) as session:
+        layer = torch.nn.Linear(64, 64, bias=False, device=session.memory.registry.device)
+        session.register(layer)
+        evict_everything(session)
+        if session.memory.device.runs_ahead:
+            monkeypatch.setattr(torch, "equal", None)
+        address = int(layer.weight.data_ptr())
+        unseen(
+            lambda: layer.weight.new_empty(0).set_(storage_at(address, layer.weight.device, 16384)).fill_(7)
+        )
+        for _ in range(20):
+            layer.weight.new_ones(1)
+        evict_everything(session)
+        assert session.stats.traffic.host_written == 2 * 16384 and layer.weight.unique().tolist() == [7]

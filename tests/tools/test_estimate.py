@@ -35,10 +35,12 @@ def test_a_config_beyond_the_budget():
     twice, four_times, *_ = result.what_if.values()
     assert result.share_of_ideal < twice < four_times <= 1 and len(result.what_if) == 5
     assert result.tokens_per_second == pytest.approx(5 * 2048 / result.step_seconds)
-    first, second, third, *_ = describe(result).splitlines()
+    first, second, cap, remedies, third, *_ = describe(result).splitlines()
     assert f": {result.tokens_per_second:,.0f} tokens/s, so 1,000,000,000 tokens take" in first
     assert f"lasts {1200 / result.terabytes_written_a_day:.0f} days" in second and "Simulated" in third
     assert f"{result.terabytes_written_a_day:.0f} TB written a day" in second
+    assert f"reaches that after {240 / (result.terabytes_written_a_day - 3):.1f} hours" in cap
+    assert "with pure bf16" in remedies and "with an 8-bit optimizer" in remedies
 
 
 def test_sharding_and_precision():
@@ -93,7 +95,7 @@ def test_rates_of_ones_own_and_a_cap_on_writes():
     assert "max_ssd_writes costs" in describe(capped)
 
 
-def test_a_long_accumulation_is_extrapolated(monkeypatch):
+def test_a_long_accumulation_is_extrapolated(monkeypatch, full_effort):
     options = {"memory_budget": "8GB", "accumulate_grad_batches": 16, "precision": "bf16-mixed"}
     whole = estimate(CONFIG, **options)
     monkeypatch.setattr(sys.modules["teraio_lightning.tools.estimation.estimate"], "_MOST_OPERATORS", 1)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
-from teraio_lightning.planner.planner import rough_seconds
+from teraio_lightning.planner.planner import USUAL_LOSS, rough_seconds
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.tools.estimation.job import Job
@@ -19,7 +19,6 @@ from teraio_lightning.tools.progress import progress_bar
 from teraio_lightning.units import format_size
 
 _WORTH_SAYING = 1.02
-_USUAL_LOSS = 1.06  # a plan's seconds over its bound
 _LORA_RANK = 16
 _MANY_TOKENS = 1 << 18  # a step, beyond which the update hardly counts
 _SPLITS_TRIED = 2  # as a rule; only the progress bar relies on it
@@ -152,7 +151,7 @@ class Adviser:
 
     def _change(self, text: str, job: Job, seconds: float, numerics: bool) -> Change:
         # The same trace loses as much against its bound on any machine. Of another, nothing is known.
-        seconds *= self._planned / self._now if job is self._job and self._now < inf else _USUAL_LOSS
+        seconds *= self._planned / self._now if job is self._job and self._now < inf else USUAL_LOSS
         work = (job.tokens or job.batches) / (self._job.tokens or self._job.batches)
         speedup = work * self._planned / seconds if self._now < inf else None
         return Change(text, job.tokens and job.tokens / seconds, speedup, numerics)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -12,13 +13,13 @@ from lightning.pytorch import LightningModule
 
 from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
-from teraio_lightning.config import Size, parse_count, parse_option, reject_unknown, resolve
+from teraio_lightning.config import UNLIMITED_WRITES, Size, parse_count, parse_option, reject_unknown, resolve
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.files import StoredPlan
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan
-from teraio_lightning.planner.summary import ENDURANCE, terabytes_a_day
 from teraio_lightning.planner.variations import with_batches
+from teraio_lightning.planner.wear import ENDURANCE, SPARING, SPARING_UNDER_ALLOWANCE, terabytes_a_day
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.tools.estimation import local
 from teraio_lightning.tools.estimation.causal_lm import OPTIMIZERS, Setup
@@ -30,7 +31,7 @@ from teraio_lightning.units import SECONDS_A_DAY
 
 _PRECISIONS = {"32-true": "32-true", "32": "32-true", "bf16-mixed": "bf16-mixed", "bf16": "bf16-mixed"}
 _PRECISIONS |= {"bf16-true": "bf16-true", "16-mixed": "bf16-mixed", "16-true": "bf16-true"}  # of equal cost
-_PCIE_4_DRIVE = Speed(6e9, 6e9)
+_PCIE_4_DRIVE = Speed(6e9, 6e9, 3e9, 3e9)
 _MOST_OPERATORS, _FEWEST_BATCHES = 150_000, 8  # that are planned; a longer step repeats one of them
 
 
@@ -122,7 +123,8 @@ def estimate(
     host = None if host_memory is None else parse_option("host_memory", host_memory)
     if not isinstance(host, int | None):
         raise ConfigError('An estimate has no host to take a share of. Give host_memory as a size: "200GB".')
-    cap = parse_option("max_ssd_writes", max_ssd_writes) / SECONDS_A_DAY if max_ssd_writes else None
+    daily = max_ssd_writes and parse_option("max_ssd_writes", max_ssd_writes)
+    cap = daily / SECONDS_A_DAY if daily and daily != UNLIMITED_WRITES else None
     wanted, endurance = int(_number("tokens", tokens)), _size("ssd_endurance", ssd_endurance) / 1e12
     batches, share = (
         parse_count("accumulate_grad_batches", accumulate_grad_batches),
@@ -136,6 +138,12 @@ def estimate(
     job = Job(model, batch, batches, _PRECISIONS[precision], gradient_clip_val, setup, card, devices, budget)
     usable, host = int(budget * (1 - FRAGMENTATION)), ram if host is None else host
     machine = Machine(usable, read or drive.read, write or drive.write, host, card.host_link, cap)
+    # A bandwidth that is given holds in each direction, as the strategy's option does.
+    duplex, sparing = (
+        2 if read or not drive.read else drive.duplex,
+        SPARING if daily else SPARING_UNDER_ALLOWANCE,
+    )
+    machine = replace(machine, ssd_duplex=duplex, sparing=sparing)
     stored, seconds, ideal, written = _simulate(job, machine, recompute)
     return Estimate(
         stored.plan.prediction.peak <= usable,

@@ -16,12 +16,11 @@ from teraio_lightning.backends.store import Store
 from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.tools.estimation.roofline import GPUS, Gpu
-from teraio_lightning.units import GIB, MIB
+from teraio_lightning.units import MIB
 
 _SIDE = 4096  # of the matrices
 _REPEATS = 8
 _SUSTAINED = 0.8  # of a lone kernel's rate, over the shapes that training has
-_TYPICAL_VOLUME = 100 * GIB
 
 
 def measure_gpu() -> Gpu:
@@ -34,7 +33,7 @@ def measure_gpu() -> Gpu:
     fp32, half = (_SUSTAINED * 2 * _SIDE**3 / _seconds(device, partial(torch.mm, s, s)) for s in squares)
     large = torch.zeros(256 * MIB, dtype=torch.uint8, device="cuda")
     bandwidth = 2 * large.nbytes / _seconds(device, large.clone)
-    return Gpu(device.free_memory(1), fp32, half, bandwidth, measure_host_link(device, 16 * MIB))
+    return Gpu(device.free_memory(1), fp32, half, bandwidth, measure_host_link(device, 16 * MIB).read)
 
 
 def measure_tiers() -> tuple[Speed, int]:
@@ -43,9 +42,12 @@ def measure_tiers() -> tuple[Speed, int]:
     host = resolve(
         DEFAULT_HOST_SHARE if config.host_memory is None else config.host_memory, free_host_memory()
     )
-    device = open_device(torch.device("cuda"))
-    with closing(Store(device, config.directories(0), bandwidth=config.ssd_bandwidth)) as store:
-        return store.share_of_speed(_TYPICAL_VOLUME), host
+    if not (directories := config.directories(0)):
+        return Speed(0, 0, 0, 0), host
+    with closing(
+        Store(open_device(torch.device("cuda")), directories, bandwidth=config.ssd_bandwidth)
+    ) as store:
+        return store.share_of_speed(), host
 
 
 def _seconds(device: Device, kernel: Callable[[], object]) -> float:

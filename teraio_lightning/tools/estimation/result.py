@@ -10,13 +10,19 @@ from typing import Any
 
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.planner.files import StoredPlan, save_plan
-from teraio_lightning.planner.summary import describe_wear, summarise
+from teraio_lightning.planner.summary import summarise
+from teraio_lightning.planner.wear import (
+    SPARING_UNDER_ALLOWANCE,
+    SYSTEM_DRIVE,
+    describe_allowance,
+    describe_remedies,
+    describe_wear,
+)
 from teraio_lightning.tools.estimation.advice import Advice, Adviser, Change
 from teraio_lightning.tools.estimation.job import Job
-from teraio_lightning.units import format_size
+from teraio_lightning.units import SECONDS_A_DAY, format_duration, format_size
 
 _HOPELESS = 0.25  # of ideal speed
-_UNITS_OF_TIME = (("years", 365 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60))
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,17 @@ def describe(result: Estimate) -> str:
         return f"Does not fit: one operator needs a budget of {needed}, not {format_size(budget)}."
     speed, share = f"{result.step_seconds:,.3g} s a step", f"{result.share_of_ideal:.0%} of ideal speed"
     if rate := result.tokens_per_second:
-        speed = f"{rate:,.0f} tokens/s, so {result._tokens:,} tokens take {_duration(result._tokens / rate)}"
+        duration = format_duration(result._tokens / rate)
+        speed = f"{rate:,.0f} tokens/s, so {result._tokens:,} tokens take {duration}"
     verdict = "Fits, but is hopeless like this" if result.share_of_ideal < _HOPELESS else "Fits"
     lines = [f"{verdict}: {speed} ({share})."]
     if plan.moves:
         lines.append(f"SSD: {describe_wear(result.terabytes_written_a_day, result._endurance)}.")
+    lasts = SYSTEM_DRIVE.lasts(result.terabytes_written_a_day * 1e12 / SECONDS_A_DAY)
+    if lasts < inf and plan.machine.sparing == SPARING_UNDER_ALLOWANCE:
+        in_fp32, trace = result._job.precision != "bf16-true", result._stored.trace
+        lines.append(describe_allowance(SYSTEM_DRIVE, lasts))
+        lines.append(describe_remedies(trace, plan.machine, in_fp32=in_fp32, recompute=result._recompute))
     shown = len(result._stored.trace.batch_starts)
     lines.append(
         "Simulated, for each GPU"
@@ -108,8 +120,3 @@ def as_json(result: Estimate, *, advise: bool) -> dict[str, Any]:
 def _gain(change: Change) -> str:
     rate = f"{change.tokens_per_second:,.0f} tokens/s" if change.tokens_per_second else ""
     return ", ".join(filter(None, [f"{change.speedup:.2f}x" if change.speedup else "fits", rate]))
-
-
-def _duration(seconds: float) -> str:
-    unit, length = next((pair for pair in _UNITS_OF_TIME if seconds >= 2 * pair[1]), ("seconds", 1))
-    return f"{seconds / length:,.1f} {unit}"
