@@ -137,6 +137,7 @@ class MemoryManager:
                     raise residency.read_failure
                 else:
                     self._fetch_now(record)
+                    self.make_room(growth)  # prefetches may have taken what the failed read gave back
                     retried = True
 
     def _fetch_now(self, record: StorageRecord) -> None:

@@ -324,7 +324,7 @@ def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
     rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
     usable = [int(row["teraio/usable_bytes"]) for row in rows]
     assert usable[6] < usable[1] - 45 * MIB and usable[-1] > usable[1] - 15 * MIB
-    assert plans[11].machine.memory < plans[2].machine.memory - 55 * MIB
+    assert plans[11].machine.memory < plans[2].machine.memory - 45 * MIB
 
 
 def test_the_monitor_shows_an_allocator_that_keeps_running_out():

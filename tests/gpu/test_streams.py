@@ -101,7 +101,7 @@ def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, waiter, link
     monkeypatch.setattr(CudaDevice, "queue_copies", noting)
     monkeypatch.setattr(torch.cuda.Stream, "wait_event", careless)
     with pytest.raises(AssertionError, match="results differ"):
-        compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB)
+        compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB, checksums=False)
 
 
 def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
