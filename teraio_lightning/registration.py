@@ -28,7 +28,10 @@ STRATEGIES = {
     "teraio": Entry("ddp", "TeraIOStrategy", "Offloads idle tensors; DDP on several devices"),
     "teraio_fsdp": Entry("fsdp", "TeraIOFSDPStrategy", "Shards the model and offloads idle tensors"),
 }
-_FABRIC_STRATEGIES = {"teraio": STRATEGIES["teraio"]._replace(module="fabric", kind="FabricStrategy")}
+_FABRIC_STRATEGIES = {
+    name: STRATEGIES[name]._replace(module="fabric", kind=kind)
+    for name, kind in (("teraio", "FabricStrategy"), ("teraio_fsdp", "FabricFSDPStrategy"))
+}
 
 
 def register_with_lightning() -> None:

@@ -24,10 +24,8 @@ def with_lightning(*cases, accelerator="cpu", devices=2, ranks=None, script=SCRI
     assert_passed(done.stdout, cases, ranks or devices)
 
 
-def with_one_process_each(environments, *cases):
+def with_one_process_each(environments, *cases, command=(SCRIPT, "cpu")):
     address = loopback()
     with ThreadPoolExecutor() as pool:
-        jobs = pool.map(
-            lambda variables: run_python(SCRIPT, "cpu", *cases, **variables, **address), environments
-        )
+        jobs = pool.map(lambda variables: run_python(*command, *cases, **variables, **address), environments)
         assert_passed("".join(job.stdout for job in jobs), cases, len(environments))

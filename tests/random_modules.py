@@ -46,11 +46,11 @@ class Mixed(Model):
             self.head.weight, self.blocks[2].up.weight = self.embed.weight, self.blocks[0].up.weight
 
     def body(self, x):
-        choices = random.Random(f"{self.seed} {RANK} {self.global_step} {len(self.seen)}")
+        choices = random.Random(f"{self.seed} {self.global_step} {len(self.seen)}")
         for block in (
             choices.choices(self.blocks, k=choices.randrange(4)) if "routing" in self.has else self.blocks
         ):
-            expert = choices.randrange(3)
+            expert = choices.randrange(3) + RANK
             x = (
                 checkpoint(block, x, expert, use_reentrant=False)
                 if "checkpointing" in self.has
@@ -80,8 +80,8 @@ class Mixed(Model):
     def on_train_epoch_end(self):
         if "edits" in self.has:
             self.embed.weight[self.seed % 50 :: 7] = 0.1
-            self.blocks[0].up.weight.data = self.blocks[0].up.weight.data.clamp(-0.1, 0.1)
-        if "sampling" in self.has and self.seed % DEVICES == RANK:
+            self.blocks[0].up.weight.data.clamp_(-0.1, 0.1)
+        if "sampling" in self.has:
             self.seen.append(self(torch.arange(24, device=self.device)[None]))
 
     def configure_optimizers(self):

@@ -11,7 +11,9 @@ import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
-from sharding_support import DEVICES, WIDTH, Model, Side, assert_equal, compare, data, whole
+from safetensors.torch import save_file
+from sharding_support import DEVICES, RANK, WIDTH, Model, Side, assert_equal, compare, data, whole
+from support import ROOT
 from torch import nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
@@ -159,8 +161,6 @@ class Reversed(Model):
 
 
 class ByHand(Reversed):
-    """As release 0.1.0 sharded it. That wrote its checkpoints through `ModelParallelStrategy`."""
-
     def configure_model(self):
         for module in (*self.blocks, self):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
@@ -214,20 +214,26 @@ def hugging_face_folders():
         side.fit(model := Language())
         side.last.save_checkpoint(side.path("language"))
         export(side.path("language"), side.path("exported"), model=model.net)
-        model.net.save_pretrained(side.path("saved"))
+        if side.sharded and side.last.is_global_zero:
+            with pytest.raises(ConfigError, match="export to save"):
+                save_file(model.net.model.norm.state_dict(), "saved")
         prompt = torch.arange(1, 4, device=model.device)[None]
-        text = model.net.generate(prompt, max_new_tokens=2 + 3 * dist.get_rank())
+        text = model.net.generate(prompt, max_new_tokens=3)
         dist.barrier()
-        loaded = [LlamaForCausalLM.from_pretrained(side.path(name)) for name in ("exported", "saved")]
-        assert_equal([net.state_dict() for net in loaded], [whole(model.net.state_dict())] * 2)
-        return text, loaded[0].state_dict()
+        loaded = LlamaForCausalLM.from_pretrained(side.path("exported")).state_dict()
+        assert_equal(loaded, whole(model.net.state_dict()))
+        return text, loaded
 
     compare(scenario)
 
 
-def rank_zero_reads_the_model_after_the_others_have_ended():
-    side = Side(sharded=True)
-    expected, _, _ = side.fit(model := Model())
-    if side.last.is_global_zero:
-        torch.save(model.state_dict(), "state.pt")
-        assert_equal(torch.load("state.pt", "cpu"), expected)
+def a_checkpoint_of_the_first_release_with_sharding():
+    """It holds one epoch of `Reversed`, from release d4277f9 on two ranks."""
+    shutil.unpack_archive(ROOT / "tests/data/sharded-d4277f9.tar.xz", f"released{RANK}", filter="data")
+    dist.barrier()
+
+    def scenario(side):
+        path = "released0/" + ("directory" if side.sharded else "ddp.ckpt")
+        return side.fit(Reversed(), path, max_epochs=2)
+
+    compare(scenario)

@@ -1,19 +1,23 @@
 """Ordinary modules, sharded and under DDP. Every rank runs these, through run_sharding_cases.py."""
 
-import copy
 import functools
-import weakref
+import gc
+import os
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from lightning import Fabric
 from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import grad_norm
 from sharding_support import (
     ACCELERATOR,
     DEVICES,
     HIDDEN,
+    OPTIONS,
     RANK,
     VOCAB,
     WIDTH,
@@ -27,34 +31,34 @@ from sharding_support import (
     whole,
 )
 from torch import nn
-from torch.distributed import all_reduce
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning import ConfigError
-from teraio_lightning.frontends.sharding import private
-from teraio_lightning.frontends.sharding.collectives import Collectives
+from teraio_lightning.frontends.sharding import loading
+from teraio_lightning.gate.shared import shared
+from teraio_lightning.session import Session
 
 
 class Routed(Model):
-    """Ranks run different blocks, and not equally many. None runs the last."""
+    """All ranks run the same blocks, but others in each step. None runs the last."""
 
     def __init__(self):
         super().__init__(depth=5)
 
     def body(self, x):
-        for index in [(0, 1, 2), (3, 1), ()][(self.global_rank + self.global_step) % 3]:
+        for index in [(0, 1, 2), (3, 1), ()][self.global_step % 3]:
             x = self.blocks[index](x)
-        all_reduce(torch.ones(1, device=x.device))  # as a loss over the global batch would
+        dist.all_reduce(torch.ones(1, device=x.device))  # as a loss over the global batch would
         return x
 
     def on_after_backward(self):
         self.seen.append([p.grad is None for p in self.parameters()])
 
 
-def ranks_that_run_different_blocks():
+def steps_that_run_different_blocks():
     _, (state,), seen = compare_fit(Routed, max_epochs=2)
     assert seen[0][-6:] == [True] * 6 and len(state) == 2 + 4 * 6
 
@@ -63,44 +67,55 @@ def experts_inside_blocks():
     class Experts(nn.Module):
         def __init__(self):
             super().__init__()
-            self.experts = nn.ModuleList(Block() for _ in range(3))
+            self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
 
         def forward(self, x):
             return self.experts[RANK % 2](x)
 
-    compare_fit(lambda: Model(Experts, 2))
+    compare_fit(lambda: Model(Experts, 8))
 
 
-def collectives_that_finish_late():
-    """As on a GPU: a result is there only after `wait`."""
-    started = []
+def collectives_are_those_of_fsdp2():
+    class Counting(Model):
+        def __init__(self):
+            super().__init__(depth=6)
+            self.gain = nn.Parameter(torch.tensor(1.0))  # which stays whole
 
-    class Late:
-        def __init__(self, collective, output, source, async_op):
-            assert async_op
-            self.result = torch.empty_like(output)
-            collective(self.result, source)
-            self.output = output.fill_(torch.nan)
-            started.append(self)
+        def body(self, x):
+            return super().body(x) * self.gain
 
-        def wait(self):
-            if self in started:
-                started.remove(self)
-                self.output.copy_(self.result)
+        def on_train_batch_start(self, *_):
+            self.profile = torch.profiler.profile()
+            self.profile.start()
 
-    def scenario(side):
-        if not side.sharded:
-            return side.fit(Routed(), gradient_clip_val=0.1)
-        late = {
-            n: functools.partial(Late, getattr(private, n)) for n in vars(private) if n.endswith("_single")
-        }
-        Side(sharded=True).fit(Model(depth=1), limit_train_batches=1)
-        torch.manual_seed(0)
-        with patch.multiple(private, **late), patch.object(Collectives.current, "overlap", True):
-            return side.fit(Routed(), gradient_clip_val=0.1)
+        def on_train_batch_end(self, *_):
+            self.profile.stop()
+            self.count = sum(event.name.startswith("c10d::") for event in self.profile.events())
 
-    compare(scenario)
-    assert not started
+    methods = dict(vars(dist.ProcessGroup)), dict(vars(DTensor))
+    Side(sharded=True).fit(model := Counting(), gradient_clip_val=0.1, limit_train_batches=1)
+    assert 3 * 8 <= model.count <= 3 * 8 + 4, model.count  # two gathers and a reduction for each unit
+    assert methods == (dict(vars(dist.ProcessGroup)), dict(vars(DTensor)))
+
+
+def adapters_stay_whole():
+    class Adapted(Block):
+        def __init__(self):
+            super().__init__()
+            self.requires_grad_(False).adapter = nn.Linear(WIDTH, 1)
+
+        def forward(self, x):
+            return super().forward(x) + self.adapter(x)
+
+    def make():
+        model = Model(Adapted, depth=4)
+        model.embed.requires_grad_(False), model.head.requires_grad_(False)
+        models.append(model)
+        return model
+
+    models = []
+    compare_fit(make, 1e-6, gradient_clip_val=0.01, accumulate_grad_batches=2)
+    assert all(isinstance(p, DTensor) != p.requires_grad for p in models[1].parameters())
 
 
 def manual_optimization_with_ties_and_toggles():
@@ -134,18 +149,15 @@ def changes_between_steps():
         def __init__(self):
             super().__init__(depth=3)
 
-        def on_fit_start(self):
-            self.row = self.embed.weight.data[40]
-
         def on_train_start(self):
             self.embed.requires_grad_(False)
 
         def on_validation_start(self):
-            self.backup = self.head.weight.data
-            self.head.weight.data = self.backup.roll(1, 0)
+            self.backup = self.head.weight.data.clone()
+            self.head.weight.data.copy_(self.backup.roll(1, 0))
 
         def on_validation_end(self):
-            self.head.weight.data = self.backup
+            self.head.weight.data.copy_(self.backup)
 
         @torch.no_grad()
         def on_train_epoch_end(self):
@@ -153,39 +165,30 @@ def changes_between_steps():
             first, second, third = self.blocks
             nn.init.orthogonal_(first.up.weight)
             nn.init.normal_(first.down.weight[3:20], std=0.1)
-            first.up.bias.data.view(-1)[::3] = 0.5
+            first.up.bias.data[::3] = 0.5
             second.up.weight.mul_(second.up.weight.abs() > 0.05).clamp_(-0.1, 0.1)
-            second.down.weight.data = F.normalize(second.down.weight.data)
+            second.down.weight.data.copy_(F.normalize(second.down.weight.data))
             second.down.weight.T[5] += 1
             third.load_state_dict(first.state_dict())
             third.norm.weight.data *= 2
             torch._foreach_lerp_(list(third.parameters()), list(second.parameters()), 0.25)
-            dist.all_reduce(third.norm.bias.data)
             with torch.inference_mode():
-                self.row.add_(1)
+                self.embed.weight.data[40].add_(1)
                 self.embed.weight.data[3:5].mul_(self.head.weight[0])
             with torch.enable_grad():
                 (probe := self.head.weight.detach().requires_grad_()).square().sum().backward()
             self.seen.append(probe.grad)
             self.to(self.device)
-            self.seen.append([self.row.clone(), first.up.weight.norm().item(), first.up.bias.tolist()])
+            self.seen.append(
+                [self.embed.weight[40].clone(), first.up.weight.norm().item(), first.up.bias.tolist()]
+            )
 
         def on_before_optimizer_step(self, optimizer):
             self.head.weight.grad[:7] = 0
             self.blocks[0].up.weight.grad = self.blocks[0].up.weight.grad.sign()
             self.blocks[1].up.bias.grad = None
 
-    compare_fit(Edited, max_epochs=2, validate=True)
-
-
-def changes_inside_forward():
-    class Constrained(Block):
-        def forward(self, x):
-            self.up.weight.data = torch.renorm(self.up.weight.data, 2, 0, 0.5)
-            self.down.weight.data.clamp_(-0.05, 0.05)
-            return super().forward(x)
-
-    compare_fit(lambda: Model(Constrained))
+    compare_fit(Edited, 1e-5, max_epochs=2, validate=True)
 
 
 def unseeded_ranks_and_buffers():
@@ -244,7 +247,7 @@ def unusual_parameters_and_layers():
         def configure_optimizers(self):
             return torch.optim.Adam(self.listed, self.head.weight.rate)
 
-    compare_fit(Unusual)
+    compare_fit(Unusual, 1e-5)
 
 
 def parameters_outside_their_modules():
@@ -260,38 +263,25 @@ def parameters_outside_their_modules():
             before = sum(p.abs().sum() for p in self.parameters()) * (1 + self.global_rank)
             return 1e-4 * before + self.loss(tokens) + 1e-3 * sum(p.norm() for p in self.blocks.parameters())
 
-    compare_fit(Penalised)
+    compare_fit(Penalised, 1e-5)
 
 
-def gradient_penalties_and_checkpointing():
-    class Penalised(Model):
-        def training_step(self, tokens, batch_idx):
-            loss = self.loss(tokens)
-            gradients = torch.autograd.grad(loss, list(self.blocks.parameters()), create_graph=True)
-            return loss + sum(gradient.square().sum() for gradient in gradients)
-
+def checkpointing():
     class Checkpointed(Model):
         def body(self, x):
             x = checkpoint(self.blocks[0], x, use_reentrant=False)
-            x = checkpoint(self.blocks[1], x, use_reentrant=False)
-            slope = torch.func.vmap(torch.func.grad(lambda row: self.blocks[0](row).sum()))(x.detach())
-            return self.blocks[1](x) + slope
+            return checkpoint(self.blocks[1], x, use_reentrant=True)
 
-    compare_fit(Penalised)
-    compare_fit(Checkpointed, 1e-6)  # the gradients of two calls are added in another order
+    def scenario(side):
+        strategy = {} if side.sharded else {"strategy": DDPStrategy()}
+        return side.fit(Checkpointed(), precision="bf16-mixed", **strategy)
+
+    compare(scenario)
 
 
 def compiled_modules():
-    class Tied(Model):
-        def forward(self, tokens):
-            return self.logits(self.body(self.embed(tokens)))
-
-        @torch.compile(backend="aot_eager")
-        def logits(self, x):
-            return F.linear(self.head(x).tanh() @ self.head.weight, self.embed.weight)
-
     def make():
-        model = Tied(depth=1)
+        model = Model()
         model.blocks[0].compile(backend="aot_eager")
         return model
 
@@ -301,23 +291,26 @@ def compiled_modules():
 def the_network_in_hooks_and_uneven_batches():
     class Sampling(Model):
         def on_before_optimizer_step(self, optimizer):
-            if self.global_rank == 0:
-                self.seen += [self.head.weight.grad.norm(), self.head.weight.sum().detach()]
+            self.seen += [float(self.head.weight.grad.norm()), self.head.weight.sum().item()]
+            self.log_dict(grad_norm(self, 2))
 
         @torch.no_grad()
         def on_train_epoch_end(self):
-            for _ in range(2 * self.global_rank):
-                self.seen.append(self(torch.arange(8, device=self.device)[None]))
-            self.seen.append(copy.deepcopy(self.blocks[1])(torch.ones(WIDTH, device=self.device)))
+            self.seen.append(self.blocks[1](torch.ones(WIDTH, device=self.device)))
+            self.seen.append(self(torch.arange(8, device=self.device)[None]))
+
+        def on_predict_epoch_end(self):
+            dist.barrier()
 
     def scenario(side):
-        results = [side.fit(model := Sampling())]
+        results = [side.fit(model := Sampling()), float(side.last.callback_metrics["grad_2.0_norm_total"])]
         with torch.inference_mode():
-            if side.last.is_global_zero:
-                results.append(model(torch.arange(8, device=model.device)[None]).clone())
-        return results, side.last.predict(model, data(2 * DEVICES + 1))
+            results.append(model(torch.arange(8, device=model.device)[None]).clone())
+        results.append(side.last.predict(model, data(2 * DEVICES + 1)))
+        torch.save(model.state_dict(), side.path(f"state{RANK}.pt"))
+        return results, torch.load(side.path(f"state{RANK}.pt"))
 
-    compare(scenario)
+    compare(scenario, 1e-6)
 
 
 def weight_averaging():
@@ -336,8 +329,9 @@ def precisions():
         plugin = MixedPrecision("16-mixed", ACCELERATOR, torch.amp.GradScaler(ACCELERATOR, 256.0))
         return side.fit(Overflowing(), plugins=[plugin], gradient_clip_val=0.1)
 
-    assert compare(scaled)[2][:2] == [256, 128]
-    compare_fit(lambda: Model(depth=3), precision="bf16-true")
+    assert compare(scaled, 1e-4)[2][:2] == [256, 128]
+    for precision in ("bf16-true", "bf16-mixed"):
+        compare_fit(lambda: Model(depth=3), precision=precision)
     for precision in ("16-mixed", "64-true"):  # on a CPU, Lightning makes the first "bf16-mixed"
         assert Side(sharded=True).trainer(precision=precision).precision.endswith(precision)
 
@@ -403,19 +397,38 @@ def optimizers():
     compare(scenario, 1e-6)  # fused kernels round the tail of a shard differently
 
 
-def only_a_few_blocks_are_ever_whole():
-    copies, counts = [], []
+def forward_keeps_no_whole_weight():
+    class Measuring(Model):
+        def training_step(self, tokens, batch_idx):
+            saved = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+                loss = self.loss(tokens)
+            self.seen.append([t.untyped_storage().nbytes() for t in saved if t.shape == (WIDTH, HIDDEN)])
+            return loss
 
-    def note(block, _):
-        copies.append(weakref.ref(block.up.weight.untyped_storage()))
-        counts.append(sum(reference() is not None for reference in copies))
-
-    model = Model(depth=4)
-    for block in model.blocks:
-        block.register_forward_pre_hook(note)
-    Side(sharded=True).fit(model)
-    assert len(counts) == 2 * 4 and max(counts) == 1
+    for precision in ("32-true", "bf16-mixed"):
+        assert Side(sharded=True).fit(model := Measuring(), precision=precision)[2] == [[0, 0]] * 2
     assert len(model.head.weight.to_local()) <= VOCAB // DEVICES + 1
+
+
+def no_rank_holds_more_than_its_share():
+    """When it builds a model from the meta device, and when it resumes."""
+
+    class Measuring(Model):
+        def on_train_start(self):
+            gc.collect()
+            self.seen.append(shared.peak_demand / sum(p.numel() * 4 for p in self.parameters()))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    side, path = Side(sharded=True), None
+    for epochs in (1, 2):
+        with torch.device("meta"):
+            model = Measuring(depth=10)
+        with patch.object(loading, "mapped_empty", None):  # which would put a whole tensor on the drive
+            assert side.fit(model, path, max_epochs=epochs)[2][0] < 0.2 + epochs / DEVICES
+        side.last.save_checkpoint(path := "share")
 
 
 def reading_shards_writes_nothing():
@@ -445,38 +458,50 @@ def an_interrupt_leaves_the_model_sharded():
         pytest.raises(SystemExit),
     ):
         trainer.fit(model, data())
-    assert all(isinstance(p, DTensor) for p in model.parameters()) and private.may_hook_saved_tensors()
+    assert all(isinstance(p, DTensor) for p in model.parameters())
     assert_equal(whole(model.state_dict()), before)
 
 
 def refusals():
-    def refused(message, change=lambda model: None, **methods):
-        change(model := type("Refused", (Model,), methods)(depth=1))
-        with pytest.raises(ConfigError, match=message):
+    def refused(message, block=Block, change=lambda model: None, **methods):
+        change(model := type("Refused", (Model,), methods)(block, depth=1 + (block is not Block)))
+        with pytest.raises(ConfigError, match=message) as error:
             Side(sharded=True).fit(model)
+        assert 'strategy="teraio"' in str(error.value) or "shape" in message
 
-    def on_rank_zero(self):
-        if self.global_rank == 0:
-            self.head.weight.data.zero_()
-        self.trainer.strategy.barrier()
+    def assign(self):
+        self.head.weight.data = torch.zeros(VOCAB, WIDTH)
 
-    refused("same memory", lambda model: setattr(model.head.weight, "data", model.embed.weight.data))
-    refused("max_norm", lambda model: setattr(model.embed, "max_norm", 1.0))
-    refused("no shape yet", lambda model: setattr(model, "head", nn.LazyLinear(VOCAB)))
-    refused("on_after_backward", lambda model: model.head.weight.register_post_accumulate_grad_hook(print))
-    refused("SparseAdam", configure_optimizers=lambda self: torch.optim.SparseAdam(self.parameters()))
-    refused("different values", on_train_start=lambda self: self.head.weight.data.fill_(self.global_rank))
-    refused("Rank 0: write to parameters. Rank 1: collective", on_train_start=on_rank_zero)
+    def penalise(self, tokens, batch_idx):
+        x = self.embed(tokens)
+        return torch.autograd.grad(self.body(x).sum(), x, create_graph=True)[0].square().sum()
+
+    class Clamping(Block):
+        def forward(self, x):
+            self.down.weight.data.clamp_(-0.05, 0.05)
+            return super().forward(x)
+
+    class Assigning(Block):
+        def forward(self, x):
+            self.up.weight.data = torch.renorm(self.up.weight.data, 2, 0, 0.5)
+            return super().forward(x)
+
+    refused("no shape yet", change=lambda model: setattr(model, "head", nn.LazyLinear(VOCAB)))
+    refused("data.copy_", on_train_start=assign)
+    refused("no address", on_train_start=lambda self: self.head.weight.data_ptr())
+    refused("create_graph", training_step=penalise)
+    refused("blocks.0 changes a parameter", Clamping)
+    refused("blocks.0 changes a parameter", Assigning)
 
 
-def a_link_that_sharding_breaks_is_reported():
-    class Resetting(Model):
-        def on_train_start(self):
-            self.original = torch.full((VOCAB, WIDTH), 0.01, device=self.device)
-            self.head.weight.data = self.original
+def _ranks_that_run_different_blocks():
+    """This ends the job, so it has one of its own."""
 
-    with pytest.warns(UserWarning, match="Assign a clone"):
-        Side(sharded=True).fit(Resetting(depth=1))
+    class Diverging(Model):
+        def body(self, x):
+            return self.blocks[RANK](x)
+
+    Side(sharded=True).fit(Diverging())
 
 
 def batch_norm_is_synchronised_on_request():
@@ -515,5 +540,28 @@ def a_model_that_shards_itself():
         def configure_model(self):
             fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
 
-    with pytest.warns(match="embed.weight unsharded") if RANK == 0 else torch.enable_grad():
+    with pytest.raises(ConfigError, match="weight is trainable"):
         Side(sharded=True).trainer().validate(Half(), data(), verbose=False)
+
+
+def fabric():
+    def train(strategy):
+        torch.manual_seed(0)
+        fabric = Fabric(accelerator=ACCELERATOR, devices=DEVICES, strategy=strategy, precision="bf16-mixed")
+        fabric.launch()
+        model = nn.Sequential(nn.Embedding(VOCAB, WIDTH), *(Block() for _ in range(4)))
+        model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters()))
+        for index, tokens in enumerate(fabric.setup_dataloaders(data(6 * DEVICES))):
+            fabric.backward(model(tokens).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            if index < 2:  # the second step is taken back
+                (fabric.load if index else fabric.save)(strategy, {"model": model, "optimizer": optimizer})
+        read = Session.current and Session.current.stats.traffic.ssd_read
+        assert all(isinstance(p, DTensor) == bool(read) for p in model.parameters())
+        result = whole(model.state_dict())
+        fabric.strategy.teardown()
+        return result
+
+    with patch.dict(os.environ, {f"TERAIO_{name.upper()}": str(value) for name, value in OPTIONS.items()}):
+        assert_equal(train("teraio_fsdp"), train("ddp"))

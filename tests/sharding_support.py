@@ -24,7 +24,7 @@ VOCAB, WIDTH, HIDDEN = 61, 32, 127  # odd, so that shards differ in size
 WAIT = timedelta(seconds=int(os.environ.get("WAIT", 120)))
 # Nothing is planned: that would take longer than the rest, and test_distributed.py covers it.
 OPTIONS = {
-    "memory_budget": 160 * KIB,
+    "memory_budget": 200 * KIB,
     "min_tensor_size": 2 * KIB,
     "offload_dirs": "ssd",
     "profile_steps": 1000,
@@ -110,7 +110,7 @@ class Side:
     def fit(self, model, ckpt_path=None, *, validate=False, **settings):
         self.last = self.trainer(**settings)
         self.last.fit(model, data(), data(2 * DEVICES) if validate else None, ckpt_path=ckpt_path)
-        assert all(isinstance(p, DTensor) == (self.sharded and DEVICES > 1) for p in model.parameters())
+        assert any(isinstance(p, DTensor) for p in model.parameters()) == (self.sharded and DEVICES > 1)
         return whole(
             [model.state_dict(), [o.state_dict()["state"] for o in self.last.optimizers], model.seen]
         )

@@ -1,21 +1,24 @@
-"""The strategy behind `Fabric(strategy="teraio")`: one device, or several through DDP."""
+"""The strategies behind `Fabric(strategy="teraio")` and `Fabric(strategy="teraio_fsdp")`."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from lightning.fabric.plugins.io import CheckpointIO
 from lightning.fabric.strategies.ddp import DDPStrategy
+from lightning.fabric.strategies.model_parallel import ModelParallelStrategy
 from lightning.fabric.strategies.single_device import SingleDeviceStrategy
-from lightning.fabric.strategies.strategy import Strategy
+from lightning.fabric.strategies.strategy import Strategy, _BackwardSyncControl
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.frontends.checkpoints import StreamingCheckpointIO
 from teraio_lightning.frontends.offloading import Offloading
+from teraio_lightning.frontends.sharding import automatic, private
+from teraio_lightning.frontends.sharding.model import ShardedModel, is_sharded
 from teraio_lightning.session import Rank, Session
 
 
@@ -99,3 +102,53 @@ class FabricStrategy(_OffloadingStrategy, DDPStrategy):
         """On the main stream, as in `TeraIOStrategy`."""
         self._start()
         return DistributedDataParallel(module, self._determine_ddp_device_ids())
+
+
+class _AlwaysReducing(_BackwardSyncControl):
+    """Whole gradients would take as much room as the unsharded model."""
+
+    @override
+    def no_backward_sync(self, module: torch.nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class FabricFSDPStrategy(_OffloadingStrategy, ModelParallelStrategy):
+    """Shards each model in `setup`, unless that is done already. Reads the `TERAIO_*` variables."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda module, _: module, tensor_parallel_size=1)
+        self._config, self._backward_sync_control = TeraIOConfig.from_options(), _AlwaysReducing()
+        self._models: list[ShardedModel] = []
+
+    @override
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    @override
+    def module_to_device(self, module: torch.nn.Module) -> None:
+        """`setup_module` does that, one unit at a time."""
+
+    @override
+    def setup_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        self._start()
+        mesh = self.device_mesh["data_parallel"]
+        with private.keeping_hooks(module):
+            if self.world_size > 1 and not is_sharded(module):
+                automatic.shard(module, mesh)
+            module = super().setup_module(module).to(self.root_device)
+        if self.world_size > 1:
+            self._models.append(ShardedModel(module, mesh))
+        return module
+
+    @override
+    def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        automatic.follow_replacements(optimizer)
+        return optimizer
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            for model in self._models:
+                stack.enter_context(model.backward())
+            super().backward(*args, **kwargs)

@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from teraio_lightning.frontends.checkpoints import StreamingCheckpointIO, local_path
 from teraio_lightning.frontends.lightning_private import let_strategy_take_any_precision, materialize
-from teraio_lightning.frontends.sharding import loading, modules, optimizers, saving
-from teraio_lightning.frontends.sharding.collectives import Collectives
-from teraio_lightning.frontends.sharding.coordinator import Barrier, Reason
-from teraio_lightning.frontends.sharding.tensor import open_collectives, warn_of_broken_links
+from teraio_lightning.frontends.sharding import automatic, loading, private, saving
+from teraio_lightning.frontends.sharding.model import ShardedModel, is_sharded
+from teraio_lightning.frontends.sharding.order import order
 from teraio_lightning.frontends.strategy import OffloadingStrategy
 from teraio_lightning.patching import replaced
 
 
 class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
-    """`TeraIOStrategy` with the model sharded: by FSDP2 if `configure_model` does so, or else automatically.
+    """`TeraIOStrategy` with the model sharded by FSDP2: automatically, unless `configure_model` does it.
 
     Args:
         data_parallel_size: Ranks that share each shard. Default: all that tensor parallelism leaves.
@@ -50,8 +47,16 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
         super().__init__(
             data_parallel_size=data_parallel_size, tensor_parallel_size=tensor_parallel_size, **kwargs
         )
-        self._collectives: Collectives | None = None  # unless the model shards itself, or has one rank
+        self.sharded: ShardedModel | None = None  # from setup on, unless there is only one rank
+        self._moving = ExitStack()  # undone once the model is on its device
         self._buffers_are_stale = self._accumulating = self._may_number_by_model = False
+
+    @override
+    def connect(self, model: LightningModule) -> None:
+        super().connect(model)
+        callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _UnevenBatches) for callback in callbacks):
+            callbacks.insert(0, _UnevenBatches())
 
     @override
     def setup_environment(self) -> None:
@@ -68,50 +73,44 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
     def _scratch(self) -> Path:
         return self.config.directories(self.local_rank)[0]
 
+    @property
+    def _shards_itself(self) -> bool:
+        return is_sharded(self._module) and not hasattr(self._module, automatic.RUN_AS_FORWARD)
+
+    def _shard(self) -> None:
+        """Comes before a model on the meta device gets memory, and before a checkpoint is read."""
+        if self.world_size > 1 and not is_sharded(self._module):
+            with private.keeping_hooks(self._module):
+                automatic.shard(self._module, self.device_mesh["data_parallel"])
+
+    @override
+    def _prepare_model(self) -> None:
+        self.sharded = None
+        self._shard()
+
     @override
     def _setup_model_and_more(self, trainer: Trainer) -> None:
-        self._collectives = None
-        if self.world_size > 1 and not modules.shards_itself(self._module):
-            self._collectives = open_collectives(self.root_device, self._timeout)
-        if self._layer_sync and self._collectives and trainer.state.fn == "fit":
+        if self._layer_sync and not self._shards_itself and trainer.state.fn == "fit":
             self._layer_sync.apply(self._module)  # the base class ignores `sync_batchnorm`
-        # The base class insists on this hook, because it would not shard by itself.
-        has_hook = is_overridden("configure_model", self._module)
-        with nullcontext() if has_hook else replaced(self._module, "configure_model", lambda: None):
+        with self._moving:
+            self._moving.enter_context(private.keeping_hooks(self._module))
+            if not is_overridden("configure_model", self._module):  # the base class insists on this hook
+                self._moving.enter_context(replaced(self._module, "configure_model", lambda: None))
             super()._setup_model_and_more(trainer)
 
     @override
     def model_to_device(self) -> None:
-        """Shards the model on the way, once its precision is set and before there are optimizers."""
-        module = self._module
-        if self._collectives:
-            modules.shard(module, self._collectives)
-        else:
-            self._warn_of_unreduced_parameters()
-        with modules.moving_to(module, self.root_device):
-            super().model_to_device()
-        self._broadcast_buffers()
+        super().model_to_device()
+        self._moving.close()
+        if self.world_size > 1:
+            self.sharded = ShardedModel(self._module, self.device_mesh["data_parallel"])
         self._buffers_are_stale = True
-
-    def _broadcast_buffers(self) -> None:
-        mesh = self._collectives.mesh if self._collectives else self.device_mesh["data_parallel"]
-        modules.broadcast_buffers(self._module, mesh.get_group())
-
-    def _warn_of_unreduced_parameters(self) -> None:
-        named = self._module.named_parameters()
-        name = next((name for name, p in named if p.requires_grad and not isinstance(p, DTensor)), None)
-        if name and self.device_mesh["data_parallel"].size() > 1:
-            rank_zero_warn(
-                f"configure_model leaves {name} unsharded, so its gradient is not averaged and each rank "
-                "trains its own. Pass its module to fully_shard too, or leave sharding to teraio_fsdp."
-            )
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
-        if self._collectives:
-            for optimizer in self.optimizers:
-                optimizers.prepare(optimizer, self._collectives)
+        for optimizer in self.optimizers:
+            automatic.follow_replacements(optimizer)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,11 +132,12 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
 
     def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Buffers follow rank 0's whenever they would in DDP."""
-        if self._collectives and self._buffers_are_stale and self._module.trainer.state.fn == "fit":
-            self._broadcast_buffers()
-        self._buffers_are_stale = False
-        with modules.ending_forwards():
+        if not self.sharded:
             return step(*args, **kwargs)
+        if self._buffers_are_stale and self._module.trainer.state.fn == "fit" and not self._shards_itself:
+            self.sharded.broadcast_buffers()
+        self._buffers_are_stale = False
+        return self.sharded.run(partial(step, *args, **kwargs))
 
     @contextmanager
     @override
@@ -153,11 +153,8 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
         run_backward = self.precision_plugin.backward
 
         def run_and_reduce(*args: Any, **kwargs: Any) -> None:
-            with modules.ending_forwards():
+            with self.sharded.backward() if self.sharded else nullcontext():
                 run_backward(*args, **kwargs)
-            if self._collectives:
-                self._collectives.wait_for_all(Barrier(Reason.END_OF_BACKWARD))
-                warn_of_broken_links()
 
         # `post_backward` would be too late for `on_after_backward`.
         with replaced(self.precision_plugin, "backward", run_and_reduce):
@@ -165,33 +162,47 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
 
     @override
     def on_validation_end(self) -> None:
-        """FSDP2 leaves its root gathered until a backward pass, and would drop what hooks do to that copy."""
-        for module in self._module.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        if self.sharded:
+            self.sharded.reshard()
 
     on_test_end = on_predict_end = on_validation_end
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        if self._collectives:
-            self._collectives.failed = True
+        self.on_validation_end()
+
+    @override
+    def barrier(self, name: str | None = None) -> None:
+        self._check_order("a barrier")
+        super().barrier(name)
+
+    @override
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._check_order("a broadcast")
+        return super().broadcast(obj, src)
+
+    @override
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if group is None and isinstance(tensor, torch.Tensor):
+            self._check_order("the reduction of a metric")
+        return super().reduce(tensor, group, reduce_op)
+
+    def _check_order(self, what: str) -> None:
+        """A rank that uses the model alone in a hook then gets an error, where it would wait for ever."""
+        if self.sharded:
+            order().check(what)
 
     @override
     def teardown(self) -> None:
-        try:
-            if self._collectives and not self._collectives.failed:  # others may have batches left
-                self._collectives.wait_for_all(Barrier(Reason.END_OF_RUN))
-        finally:
-            super().teardown()
-        if self._layer_sync and self._collectives and self._module.trainer.state.fn == "fit":
+        super().teardown()
+        if self._layer_sync and not self._shards_itself and self._module.trainer.state.fn == "fit":
             self._layer_sync.revert(self._module)
 
     @property
     @override
     def restore_checkpoint_after_setup(self) -> bool:
         """Hooks come in DDP's order, unless the model is written for the base class."""
-        return modules.shards_itself(self._module)
+        return self._shards_itself
 
     @property
     @override
@@ -225,7 +236,9 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
     ) -> dict[str, Any]:
         self._forget_loss()
         self._open()
-        materialize(self._module, self.root_device)
+        self._shard()
+        with private.keeping_hooks(self._module):
+            materialize(self._module, self.root_device)
         self._register()
         path = self.broadcast(checkpoint_path)
         self._may_number_by_model = False
@@ -250,12 +263,21 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             if self._may_number_by_model:
                 state = loading.in_optimizer_order(state, optimizer, self._module)
-            states.append(optimizers.laid_out_for(optimizer, state))
+            states.append(loading.optimizer_state(state, optimizer))
         Strategy.load_optimizer_state_dict(self, {"optimizer_states": states})
         self._register()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_collectives": None}
+        return super().__getstate__() | {"sharded": None}
+
+
+class _UnevenBatches(Callback):
+    """`predict` does not pad the data, so some ranks have fewer batches. This comes before users' hooks."""
+
+    @override
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if sharded := getattr(trainer.strategy, "sharded", None):
+            sharded.lend_shards()
 
 
 let_strategy_take_any_precision(TeraIOFSDPStrategy)

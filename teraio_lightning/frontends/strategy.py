@@ -139,12 +139,16 @@ class OffloadingStrategy(ParallelStrategy):
         assert self.lightning_module is not None
         for storage in storages_in(list(self.lightning_module.parameters())):
             integrity.verify_guarded(storage)
+        self._prepare_model()
         if self.session:
             lasting = _state_bytes(self.lightning_module, training=trainer.state.fn == "fit")
             self.session.store.check_space(lasting - self.session.stats.budget)
         self._register()
         self._setup_model_and_more(trainer)
         self._register()
+
+    def _prepare_model(self) -> None:
+        """Leaves this rank with its own share of the model, before any of that is offloaded."""
 
     def _setup_model_and_more(self, trainer: Trainer) -> None:
         super().setup(trainer)

@@ -127,7 +127,8 @@ class Teardown:
 
     def _move_to_cpu(self, records: list[StorageRecord], known: list[Tensor]) -> None:
         """Points every tensor on these storages at one CPU storage each, so that views and ties last."""
-        store, moving = self._memory.store, set(records)
+        # FSDP2 keeps tensors on storages that it has emptied, and will fill them again on the device.
+        store, moving = self._memory.store, {record for record in records if record.size}
         tensors = [t for t in _all_tensors(known) if not moving.isdisjoint(self._registry.gather(t))]
         used = list(dict.fromkeys(self._registry.gather(tensors)))
         on_cpu: dict[StorageRecord | None, Storage] = {}

@@ -128,6 +128,7 @@ class Executor:
                 self.check_budget()
         for record in call.written:
             record.version += 1
+            record.exposures += call.exposes
             (self._residency.expose if call.exposes else self._residency.mark_dirty)(record)
             record.watched = record.exposed
         if call.flags & TO_HOST:
@@ -196,9 +197,11 @@ class Executor:
         call = self.python_call(DIRECT_ACCESS, [record], [record])
         call.arguments = (), {}
         self.acquire(call, growth)
+        if record.on_side_stream:
+            self._device.record_streams(storage)
         result = self.memory.retrying(action, "Resizing a storage")
         native.forget(record.key)
-        (reborn := self._registry.track(storage)).offloadable = False
+        (reborn := self._registry.track(storage)).offloadable &= bool(growth)
         self.finish_python_call(call, [reborn], tuple)
         return result
 

@@ -2,8 +2,8 @@
 
 import re
 
-from launching import with_lightning
-from support import ROOT
+from launching import loopback, with_lightning
+from support import ROOT, run_python
 
 SCRIPT = ROOT / "tests/run_sharding_cases.py"
 
@@ -19,3 +19,8 @@ def test_sharded_modules_train_save_and_resume_as_under_ddp():
     assert "random_mixes" in cases
     with_lightning(*cases, script=SCRIPT)
     with_lightning("resume_from_any_size_and_format", devices=1, script=SCRIPT)
+
+
+def test_ranks_that_run_different_blocks_stop_with_the_way_out():
+    done = run_python(SCRIPT, "cpu", "_ranks_that_run_different_blocks", check=False, WAIT="20", **loopback())
+    assert done.returncode and re.search(r'gather of blocks.\d, where .*strategy="teraio"', done.stderr)

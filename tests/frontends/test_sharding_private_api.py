@@ -1,13 +1,16 @@
-"""One test for each thing that strategy/sharding/private.py takes for granted."""
+"""One test for each thing that frontends/sharding/private.py takes for granted.
+
+tests/gpu/test_two_ranks.py covers `use_the_training_stream`, and the checkpoint cases the last two functions.
+"""
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim.optimizer import _default_to_fused_or_foreach, _foreach_supported_types
-from torch.utils.checkpoint import checkpoint
+from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils._foreach_utils import _has_foreach_support
 
 from teraio_lightning.frontends.sharding import private
 from teraio_lightning.frontends.sharding.tensor import ShardedTensor
@@ -20,104 +23,53 @@ def mesh():
     dist.destroy_process_group()
 
 
-def test_every_collective_is_announced(mesh, monkeypatch):
-    for name, value in list(vars(dist.ProcessGroup).items()):
-        if name.lstrip("_").startswith(private._COLLECTIVES) and not name.startswith("__"):
-            monkeypatch.setattr(dist.ProcessGroup, name, value)  # to be restored
-    monkeypatch.setattr(DTensor, "redistribute", DTensor.redistribute)
-    private.before_collectives((sizes := []).append)
-    x, y = torch.ones(2), torch.empty(2)
-    for collective in (
-        dist.barrier,
-        lambda: dist.all_reduce(x),
-        lambda: dist.reduce(x, 0),
-        lambda: dist.broadcast(x, 0),
-        lambda: dist.all_gather([y], x),
-        lambda: dist.gather(x, [y]),
-        lambda: dist.scatter(y, [x]),
-        lambda: dist.all_to_all_single(y, x),
-        lambda: private.all_gather_single(y, x),
-        lambda: private.reduce_scatter_single(y, x),
-        DTensor.from_local(x, mesh, [Shard(0)]).full_tensor,
-    ):
-        sizes.clear()
-        collective()
-        assert sizes == [1]
+def test_a_unit_shows_its_gathered_parameters_and_reduces_zeros_for_unused_ones(mesh):
+    layer = nn.Linear(2, 2)
+    layer.unused = nn.Parameter(torch.ones(2))
+    fully_shard(layer, mesh=mesh)
+    private.announce_collectives(layer, print)
+    assert list(private.gathered_by_shard(layer).values()) == [None] * 3
+    layer(torch.ones(2)).sum().backward()
+    gathered = private.gathered_by_shard(layer)
+    assert list(map(id, gathered)) == list(map(id, layer.parameters()))
+    assert all(type(whole) is nn.Parameter for whole in gathered.values())
+    assert private.local_of(layer.unused.grad).tolist() == [0, 0]
 
 
-def test_a_dtensor_subclass_can_be_built_and_given_other_data(mesh):
-    class Subclass(DTensor):
-        pass
-
-    first, second = torch.ones(2, 3), torch.tensor(5.0, dtype=torch.float64)
-    tensor = private.wrap_local(Subclass, first, mesh, Shard(0), first.shape)
-    private.mark_as_parameter(tensor)
-    tensor.mul_(2)
-    assert isinstance(tensor, nn.Parameter) and private.local_of(tensor) is first and first.sum() == 12
-    private.set_data(tensor, private.wrap_local(Subclass, second, mesh, Replicate(), second.shape))
-    assert (tensor.shape, tensor.dtype, (tensor + 1).full_tensor().item()) == ((), torch.float64, 6)
+def test_the_root_can_be_chosen_before_any_forward(mesh):
+    model = nn.Sequential(fully_shard(nn.Linear(2, 2), mesh=mesh))
+    private.start_as_root(fully_shard(model, mesh=mesh))
+    assert model(model[0](torch.ones(2))).shape == (2,)  # which raises once the layer has become a root
 
 
-def test_broadcast_leaves_a_graph_valid(mesh):
-    buffer = torch.ones(3, 2).T
-    loss = (nn.Parameter(torch.ones(3)) * buffer).sum()
-    version = private.version_of(buffer)
+def test_parameters_keep_their_hooks_and_attributes(mesh):
+    layer = nn.Linear(2, 2)
+    layer.weight.rate, accumulated = 0.5, []
+    layer.weight.register_hook(abs)
+    layer.weight.register_post_accumulate_grad_hook(accumulated.append)
+    with private.keeping_hooks(layer):
+        fully_shard(layer, mesh=mesh).to("cpu")
+    layer(torch.ones(2)).sum().backward()
+    assert (
+        layer.weight.rate == 0.5 and private.gradient_hooks(layer.weight) == [abs] and len(accumulated) == 1
+    )
+
+
+def test_sharded_tensors_get_foreach_kernels(mesh):
+    weight = fully_shard(nn.Linear(2, 2), mesh=mesh).weight
+    weight.__class__ = ShardedTensor
+    assert ShardedTensor in _foreach_supported_types and _has_foreach_support([weight], weight.device)
+
+
+def test_a_broadcast_of_buffers_leaves_graphs_valid(mesh):
+    buffer, weight = torch.ones(2, 3).T, torch.ones(3, 2, requires_grad=True)
+    loss = (buffer * weight).sum()
     private.broadcast_coalesced([buffer], mesh.get_group())
     loss.backward()
-    assert private.version_of(buffer.add_(1)) == version + 1
+    assert weight.grad.equal(buffer)
 
 
-def test_tables_of_modules_and_tensors():
-    layer = nn.Linear(1, 1)
-    private.own_parameters(layer)["weight"] = plain = torch.ones(1, 1)
+def test_the_names_that_ddp_ignores():
+    layer = nn.Linear(2, 2)
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
-    assert layer.weight is plain and private.names_that_ddp_ignores(layer) == {"bias"}
-    assert not private.gradient_hooks(layer.bias) and not private.has_accumulation_hooks(layer.bias)
-    layer.bias.register_hook(abs)
-    layer.bias.register_post_accumulate_grad_hook(print)
-    assert private.gradient_hooks(layer.bias) == [abs] and private.has_accumulation_hooks(layer.bias)
-
-
-def test_optimizers_choose_foreach_by_a_list_of_types():
-    private.allow_foreach(ShardedTensor)
-    assert ShardedTensor in _foreach_supported_types
-    assert "_foreach_supported_types" in str(_names_in(_default_to_fused_or_foreach.__code__))
-
-
-def _names_in(code):
-    return code.co_names, [_names_in(inner) for inner in code.co_consts if hasattr(inner, "co_names")]
-
-
-def test_what_autograd_is_doing():
-    seen = []
-
-    def note(x):
-        seen.append((private.in_backward(), private.may_hook_saved_tensors()))
-        with private.outside_autograd():
-            assert not torch._C._are_functorch_transforms_active()
-        return x.sin()
-
-    x = torch.ones((), requires_grad=True)
-    note(x)
-    torch.func.grad(note)(x)
-    checkpoint(note, x, use_reentrant=False).backward()
-    assert seen == [(False, True), (False, False), (False, False), (True, False)]
-
-
-def test_tensors_made_outside_autograd_are_ordinary():
-    with torch.inference_mode(), torch.autocast("cpu"), private.outside_autograd():
-        product = torch.ones(2, 2) @ nn.Parameter(torch.ones(2, 2))
-    assert (product.is_inference(), product.requires_grad, product.dtype) == (False, False, torch.float32)
-    assert private.has_plain_storage(product) and not private.has_plain_storage(product.to_sparse())
-
-
-def test_overrides_and_the_compiler_can_be_skipped():
-    class Refusing(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, *_):
-            raise AssertionError
-
-    with private.without_overrides():
-        assert torch.ones(2).as_subclass(Refusing).sum() == 2
-    skipped = private.not_compiled(lambda: torch.compiler.is_compiling())
-    assert torch.compile(lambda x: x + skipped(), backend="eager")(torch.zeros(())) == 0
+    assert private.names_that_ddp_ignores(layer) == {"bias"}

@@ -1,6 +1,6 @@
-"""Shards a model that does not shard itself, so that it trains as it would under DDP.
+"""Sharding with PyTorch's FSDP2, made to train as DDP does or else to stop with an error.
 
-`fully_shard` needs every rank to run the same modules in the same order, and a parameter to be used only in
-its module's forward. Neither can be checked before training, and gradients are silently wrong otherwise. So
-this package keeps FSDP2's layout, DTensors split by rows, and issues the collectives itself.
+FSDP2 does all the gathering and reducing. `automatic` chooses what to pass to `fully_shard`. The other
+modules cover what FSDP2 leaves to its user, and gets silently wrong: `order` checks that the ranks stay in
+step, `model` completes the gradients, and `tensor` makes a shard act as the whole tensor outside its module.
 """

@@ -16,7 +16,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from teraio_lightning.frontends.sharding import private
-from teraio_lightning.torch_private import storage_of
+from teraio_lightning.torch_private import has_storage, storage_of
 
 META_FILE = "meta.pt"
 OUTLINE = "teraio_outline"
@@ -43,10 +43,8 @@ def map_tensors(function: Callable[[str, torch.Tensor], Any], value: Any, path: 
 
 def identity_of(name: str, tensor: torch.Tensor) -> Hashable:
     """Equal for tied tensors, and on every rank for the same ones."""
-    if (shard := getattr(tensor, "shard", None)) is not None:
-        return shard  # type: ignore[no-any-return]
     local = private.local_of(tensor) if isinstance(tensor, DTensor) else tensor
-    if not private.has_plain_storage(local):
+    if not has_storage(local) or local.is_nested or local.is_conj() or local.is_neg():
         return name
     return id(storage_of(local)), local.storage_offset(), local.stride(), tensor.shape, tensor.dtype
 

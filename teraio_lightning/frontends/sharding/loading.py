@@ -11,18 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fsspec.core import url_to_fs
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.checkpoints import mapped_empty
 from teraio_lightning.frontends.sharding import layout, private
-from teraio_lightning.frontends.sharding.collectives import rows_of
-from teraio_lightning.frontends.sharding.optimizers import laid_out_like
-from teraio_lightning.frontends.sharding.tensor import ShardedTensor, placement_for
+from teraio_lightning.frontends.sharding.tensor import laid_out_like
 
 
 def is_directory(path: str | Path) -> bool:
@@ -69,25 +65,19 @@ def load_shards(
     *,
     optimizers: bool,
 ) -> dict[str, Any]:
-    """Each rank reads only its part of the optimizers' state, and of what `configure_model` sharded."""
+    """Each rank reads only its part of the sharded weights and of their optimizer state."""
     parameters = {layout.canonical(name): p for name, p in module.named_parameters(remove_duplicate=False)}
-    assert dist.group.WORLD is not None
-    world = DeviceMesh.from_group(dist.group.WORLD, device.type)
 
     def allocate(path: str, saved: torch.Tensor) -> torch.Tensor:
         entry, _, name = path.partition(".")
         is_state = layout.is_optimizer(entry)
         name = name.removeprefix("state.").rpartition(".")[0] if is_state else layout.canonical(name)
         like = parameters.get(name)
-        fits = like is not None and not torch.nn.parameter.is_lazy(like) and like.shape == saved.shape
-        if fits and isinstance(like, DTensor) and not isinstance(like, ShardedTensor):
+        if isinstance(like, DTensor) and like.shape == saved.shape:
             return torch.empty_like(like, dtype=saved.dtype)
-        if not is_state:  # hooks and callbacks get whole weights, as from an ordinary checkpoint
+        if not is_state:
             return mapped_empty(saved.shape, saved.dtype, scratch)
-        if not fits or not saved.dim():
-            return torch.empty_like(saved, device=device if saved.dim() else "cpu")
-        local = torch.empty_like(rows_of(saved, world), device=device)
-        return private.wrap_local(DTensor, local, world, placement_for(saved.shape), saved.shape)
+        return torch.empty_like(saved, device=device if saved.dim() else "cpu")
 
     return load_directory(
         path, allocate, weights_only, lambda entry: optimizers or not layout.is_optimizer(entry)
@@ -95,14 +85,24 @@ def load_shards(
 
 
 def model_state(saved: dict[str, Any], module: torch.nn.Module) -> dict[str, Any]:
-    """With the module's own names, and with the placements that its `configure_model` chose."""
+    """With the module's own names, and with its parameters' placements."""
     state = copy.copy(saved)
     for name, like in module.state_dict().items():
         if name not in state and layout.canonical(name) in state:
             state[name] = state.pop(layout.canonical(name))
-        if name in state and not isinstance(like, ShardedTensor):
+        if name in state:
             state[name] = laid_out_like(state[name], like)
     return state
+
+
+def optimizer_state(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """With each tensor laid out like its parameter, if it has that one's shape."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    state = dict(saved["state"])
+    for key, parameter in zip(layout.keys_of(saved), parameters, strict=False):
+        if isinstance(state.get(key), dict):
+            state[key] = {name: laid_out_like(value, parameter) for name, value in state[key].items()}
+    return saved | {"state": state}
 
 
 def in_optimizer_order(
@@ -152,6 +152,6 @@ def _outline_from_paths(url: str) -> dict[str, Any]:
 
 def _read(targets: dict[str, Any], url: str) -> None:
     dcp: Any = importlib.import_module("torch.distributed.checkpoint")  # slow, and untyped
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), private.without_overrides():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         dcp.load(targets, storage_reader=private.checkpoint_reader(url), no_dist=True)

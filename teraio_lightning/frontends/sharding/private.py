@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+import wrapt
+from torch.distributed.tensor import DTensor
 
-_D = TypeVar("_D", bound=DTensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
-
-# Renamed in torch 2.13.
-all_gather_single: Callable[..., Any] = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_single: Callable[..., Any] = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-# How the names of `ProcessGroup`'s collectives begin, underscores aside.
-_COLLECTIVES = ("all", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
 # In this context a subclass's `__torch_function__` is not called.
 without_overrides: Callable[[], AbstractContextManager[Any]] = torch._C.DisableTorchFunctionSubclass
@@ -34,31 +24,86 @@ def not_compiled(function: _F) -> _F:
     return cast(_F, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
-def before_collectives(notify: Callable[[int], None]) -> None:
-    """Tells `notify` how many ranks take part. `torch.distributed`'s functions end in a group's methods."""
-
-    def notifying(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapper(owner: dist.ProcessGroup | DTensor, *args: Any, **kwargs: Any) -> Any:
-            notify((owner.device_mesh if isinstance(owner, DTensor) else owner).size())
-            return method(owner, *args, **kwargs)
-
-        return wrapper
-
-    DTensor.redistribute = notifying(DTensor.redistribute)  # type: ignore[method-assign]
-    for name in list(vars(dist.ProcessGroup)):
-        if name.lstrip("_").startswith(_COLLECTIVES) and not name.startswith("__"):
-            setattr(dist.ProcessGroup, name, notifying(getattr(dist.ProcessGroup, name)))
+def _groups_of(unit: Any) -> list[Any]:
+    state = unit._get_fsdp_state()  # which has at most one group before torch 2.12
+    return getattr(state, "_fsdp_param_groups", None) or list(filter(None, [state._fsdp_param_group]))
 
 
-def wrap_local(
-    kind: type[_D], local: torch.Tensor, mesh: DeviceMesh, placement: Placement, shape: torch.Size
-) -> _D:
-    """`DTensor.from_local` for a subclass, and without moving `local` to the mesh's device."""
-    strides = torch._prims_common.make_contiguous_strides_for(shape)
-    spec = DTensorSpec(mesh, (placement,), TensorMeta(shape, strides, local.dtype))
-    with torch.inference_mode(False):
-        return kind(local, spec, requires_grad=False)
+def gathered_by_shard(unit: Any) -> dict[Any, torch.Tensor | None]:
+    """The unit's own parameters, each with the tensor that it is gathered into, once there is one."""
+    parameters = (parameter for group in _groups_of(unit) for parameter in group.fsdp_params)
+    return {p.sharded_param: getattr(p, "_unsharded_param", None) for p in parameters}
+
+
+def start_as_root(unit: Any) -> None:
+    unit._get_fsdp_state()._lazy_init()
+
+
+class _Announced(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """One of FSDP2's callables, which calls another function first."""
+
+    def __init__(self, collective: Any, before: Callable[[], object]) -> None:
+        super().__init__(collective)
+        self._self_before = before
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._self_before()
+        return self.__wrapped__(*args, **kwargs)
+
+
+def announce_collectives(unit: Any, announce: Callable[[str], object]) -> None:
+    """`announce` is told of each before it starts. A gradient that this rank lacks is reduced as zeros."""
+
+    for group in _groups_of(unit):
+        if type(group._all_gather_comm) is not _Announced:  # `fully_shard([a, b])` gives both the same group
+            group._all_gather_comm = _Announced(group._all_gather_comm, lambda: announce("gather"))
+            group._reduce_scatter_comm = _Announced(group._reduce_scatter_comm, lambda: announce("reduction"))
+            group.post_backward = _Announced(group.post_backward, partial(_fill_gradients, group))
+
+
+def _fill_gradients(group: Any) -> None:
+    """`set_reduce_scatter_unused_params` does this, but only from torch 2.13."""
+    for whole in (getattr(p, "_unsharded_param", None) for p in group.fsdp_params):
+        if whole is not None and whole.requires_grad and whole.grad is None:
+            whole.grad = torch.zeros_like(whole)
+
+
+def use_the_training_stream(unit: Any) -> None:
+    """FSDP2 would allocate its buffers and the sharded gradients on streams of its own.
+
+    The allocator has a pool for each stream, and only the training stream's can be kept from fragmenting.
+    The gathers of the backward pass still overlap with its kernels, as asynchronous collectives.
+    """
+    context, device = unit._get_fsdp_state()._comm_ctx, unit._get_fsdp_state()._device
+    if device.type == "cuda":
+
+        def start(device: torch.device) -> None:
+            type(context).lazy_init(context, device)
+            streams = [name for name in vars(context) if name.endswith("_stream")]
+            vars(context).update(dict.fromkeys(streams, torch.cuda.current_stream(device)))
+
+        context.lazy_init = start
+        unit._set_unshard_async_op(True)
+        if hasattr(context, "all_gather_stream"):  # the model has already run
+            start(device)
+
+
+@contextmanager
+def keeping_hooks(module: torch.nn.Module) -> Iterator[None]:
+    """Parameters keep their hooks and attributes, which `fully_shard` and a DTensor's `to` would drop."""
+    before = {
+        name: (dict(vars(p)), p._backward_hooks, p._post_accumulate_grad_hooks)
+        for name, p in module.named_parameters()
+    }
+    yield
+    for name, p in module.named_parameters():
+        if isinstance(p, DTensor) and name in before:
+            attributes, hooks, accumulation_hooks = before[name]
+            vars(p).update(attributes | vars(p))
+            if hooks:
+                p._backward_hooks = hooks
+            if accumulation_hooks:
+                p._post_accumulate_grad_hooks = accumulation_hooks
 
 
 def local_of(tensor: DTensor) -> torch.Tensor:
@@ -66,21 +111,8 @@ def local_of(tensor: DTensor) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def set_data(tensor: DTensor, source: DTensor) -> None:
-    """Assigning to a DTensor's `data` changes its sizes, but leaves its values behind."""
-    with without_overrides():
-        tensor.data = source
-    tensor._local_tensor, tensor._spec = source._local_tensor, source._spec
-
-
-def mark_as_parameter(tensor: torch.Tensor) -> None:
-    """Makes `isinstance(tensor, nn.Parameter)` true."""
-    tensor._is_param = True
-
-
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """The module's table of parameters, to write to without its registration hooks."""
-    return module._parameters
+def layout_of(tensor: Any) -> tuple[Any, Any]:
+    return tensor.device_mesh, tensor.placements
 
 
 def names_that_ddp_ignores(module: torch.nn.Module) -> set[str]:
@@ -91,54 +123,15 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def has_accumulation_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def allow_foreach(kind: type) -> None:
-    """Optimizers choose their foreach kernels by default only for the exact types on this list."""
-    importlib.import_module("torch.optim.optimizer")._foreach_supported_types.append(kind)
-
-
-def keep_out_of_graphs(*kinds: type) -> None:
-    """`torch.compile` then breaks its graph where it meets one, instead of tracing its base class."""
-    importlib.import_module("torch._dynamo.config").nontraceable_tensor_subclasses.update(kinds)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def may_hook_saved_tensors() -> bool:
-    """Only the innermost hooks apply, so new ones would defeat checkpointing. `torch.func` forbids any."""
-    autograd: Any = torch._C._autograd
-    return autograd._saved_tensors_hooks_is_enabled() and not autograd._top_saved_tensors_default_hooks(True)
-
-
-@contextmanager
-def outside_autograd() -> Iterator[None]:
-    """Tensors made here are ordinary ones, even under `torch.func`, autocast or inference mode."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        temporarily_clear_interpreter_stack(),
-        torch._C._DisableAutocast(),
-    ):
-        yield
-
-
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    """Whether its sizes and strides alone say what it holds."""
-    return torch._C._has_storage(tensor) and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    """Optimizers and clipping choose foreach kernels only for the exact types that have registered here."""
+    for name in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(name)._foreach_supported_types.append(kind)
 
 
 def broadcast_coalesced(tensors: list[torch.Tensor], group: dist.ProcessGroup) -> None:
     """From the group's first rank, in buckets. Unlike `broadcast`, it takes any layout."""
-    with outside_autograd():
+    with torch.inference_mode(False), torch.no_grad():
         # Through `data`, so that a graph which saved a buffer stays valid.
         torch._C._distributed_c10d._broadcast_coalesced(group, [t.data for t in tensors], 1 << 20, 0)
 

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.checkpoints import flush_to_disk, local_path, mapped_empty
-from teraio_lightning.frontends.sharding import layout
-from teraio_lightning.frontends.sharding.tensor import ShardedTensor
+from teraio_lightning.frontends.sharding import layout, private
+from teraio_lightning.frontends.sharding.tensor import laid_out_like
 
 
 def save_directory(
@@ -41,18 +41,18 @@ def save_directory(
         return placeholders.setdefault(layout.identity_of(name, tensor), empty)
 
     rest[layout.OUTLINE] = layout.map_tensors(placeholder, stored)
-    shards = layout.map_tensors(lambda _, t: t.as_dtensor() if isinstance(t, ShardedTensor) else t, stored)
     partial = path.with_name(f".{path.name}.partial")
     with _on_rank_zero() as here:
         if here:
             _remove(partial)
             partial.mkdir(parents=True)
-    dcp.save(
-        shards,
-        # Copying ahead would use a stream of its own. Buffers differ between ranks, and DDP saves rank 0's.
-        storage_writer=dcp.FileSystemWriter(partial, per_thread_copy_ahead=0),
-        planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
-    )
+    with private.without_overrides():
+        dcp.save(
+            stored,
+            # Copying ahead would use a stream of its own. Buffers differ between ranks; DDP saves rank 0's.
+            storage_writer=dcp.FileSystemWriter(partial, per_thread_copy_ahead=0),
+            planner=dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True),
+        )
     with _on_rank_zero() as here:
         if here:
             torch.save(rest, partial / layout.META_FILE)
@@ -73,7 +73,7 @@ def save_file(
         if not isinstance(tensor, DTensor):
             return tensor
         if (key := layout.identity_of(name, tensor)) not in wholes:
-            gathered, wholes[key] = tensor.full_tensor().detach(), tensor
+            gathered, wholes[key] = laid_out_like(tensor.detach(), None), tensor
             if dist.get_rank() == 0:
                 wholes[key] = mapped_empty(tensor.shape, tensor.dtype, scratch).copy_(gathered)
         return wholes[key]

@@ -1,0 +1,110 @@
+"""Run by each of two ranks that share one card and talk through gloo: python gpu_ranks.py CASE..."""
+
+import sys
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from cuda_support import Allocator
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from support import MIB, QUIET, Model, Watch, assert_same_bits, batches
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy
+
+GLOO = {"process_group_backend": "gloo"}
+# The model has 128 MiB of weights, and a rank that shards it needs over 256 MiB beside cuBLAS's 64.
+OPTIONS = GLOO | {
+    "memory_budget": 256 * MIB,
+    "min_tensor_size": "256KiB",
+    "offload_dirs": "ssd",
+    "host_memory": 0,
+}
+WIDTH, STEPS = 1024, 5
+
+
+def through_the_host(operator):
+    """Gives a gloo collective NCCL's manners: no scratch on the card, and results in stream order."""
+
+    def kernel(outputs, inputs, *rest):
+        many = isinstance(outputs, list)
+        targets, sources = (outputs, inputs) if many else ([outputs], [inputs])
+        hosts = [torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in targets]
+        sources = [source.cpu() for source in sources]
+        result = operator(*((hosts, sources) if many else (hosts[0], sources[0])), *rest)
+        dist.Work.unbox(work := result if many else result[1]).wait()
+        for target, host in zip(targets, hosts, strict=True):
+            target.copy_(host, non_blocking=True)
+        return work if many else (outputs, work)
+
+    return kernel
+
+
+library = torch.library.Library("c10d", "IMPL")
+for name in ("_allgather_base_", "_reduce_scatter_base_", "allgather_into_tensor_coalesced_"):
+    library.impl(name, through_the_host(getattr(torch.ops.c10d, name).default), "CUDA", allow_override=True)
+
+
+class Wide(Model):
+    def __init__(self):
+        torch.manual_seed(0)
+        blocks = [
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)) for _ in range(16)
+        ]
+        net = nn.Sequential(nn.Embedding(256, WIDTH), *blocks, nn.Linear(WIDTH, 256))
+        super().__init__(net, lambda parameters: torch.optim.AdamW(parameters, fused=True))
+
+    def training_step(self, tokens, batch_idx):
+        return super().training_step(tokens[self.global_rank :][:1], batch_idx)
+
+
+class ShardsItself(Wide):
+    def configure_model(self):
+        for module in (*self.net, self.net):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+def fit(strategy, model, steps, callbacks=(), resume=None):
+    place = {"accelerator": "cuda", "devices": 1, "num_nodes": 2, "use_distributed_sampler": False}
+    trainer = L.Trainer(strategy=strategy, max_steps=steps, callbacks=list(callbacks), **place, **QUIET)
+    trainer.fit(model, batches(1, length=4), ckpt_path=resume)
+    return trainer
+
+
+def check(stock, ours, kind):
+    """Bits, allocator retries, reads against the plan, and a save after teardown that resumes."""
+    fit(stock, model := kind(), STEPS + 1)
+    expected = [(p.to_local() if isinstance(p, DTensor) else p).detach().cpu() for p in model.parameters()]
+    del model, stock
+    trainer = fit(ours(), kind(), STEPS, [watch := Watch(), allocator := Allocator()])
+    trainer.save_checkpoint(path := f"{kind.__name__}-{trainer.strategy.strategy_name}")
+    planned = sum(watch.session.stats.plan.prediction.ssd_read.values())
+    assert all(batch.ooms == batch.flushes == 0 for batch in allocator.batches[-2:]), allocator.batches
+    assert 16 * MIB < watch.steps[-1].read <= 1.2 * planned, (watch.steps, planned)
+    del trainer, watch
+    fit(ours(), model := kind(), STEPS + 1, resume=path)
+    for parameter, stocks in zip(model.parameters(), expected, strict=True):
+        if isinstance(parameter, DTensor):
+            whole, parameter = parameter.shape, parameter.to_local()
+            stocks = stocks.chunk(2)[dist.get_rank()] if stocks.shape == whole else stocks
+        assert_same_bits(parameter, stocks)
+
+
+def ddp():
+    check(DDPStrategy(**GLOO), lambda: TeraIOStrategy(**OPTIONS), Wide)
+
+
+def automatic():
+    check(DDPStrategy(**GLOO), lambda: TeraIOFSDPStrategy(**OPTIONS), Wide)
+
+
+def fully_shard_by_hand():
+    check(ModelParallelStrategy(2, 1, **GLOO), lambda: TeraIOFSDPStrategy(**OPTIONS), ShardsItself)
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        globals()[case]()
+        print(f"passed {case}\n", end="", flush=True)
