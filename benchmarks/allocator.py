@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from teraio_lightning import TeraIOStrategy
 from teraio_lightning.backends import cuda
 from teraio_lightning.memory.compaction import Compactor
-from teraio_lightning.tools.estimation.causal_lm import CausalLM
+from teraio_lightning.tools.estimation.models import CausalLM
 from teraio_lightning.units import GIB, MIB
 
 BUDGET, STEPS, STEADY = 36 * GIB, 6, 3

@@ -22,7 +22,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from teraio_lightning import TeraIOStrategy, offload
 from teraio_lightning.session import Session
-from teraio_lightning.tools.estimation.causal_lm import chunked_loss
+from teraio_lightning.tools.estimation.models import chunked_loss
 
 OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
 METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing", "group-offloading")

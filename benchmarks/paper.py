@@ -24,7 +24,7 @@ from teraio_lightning.planner.plan import Machine, Plan
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_batches
-from teraio_lightning.tools.estimation.causal_lm import CausalLM
+from teraio_lightning.tools.estimation.models import from_config
 from teraio_lightning.tools.estimation.roofline import GPUS
 from teraio_lightning.tools.estimation.tracing import trace_module
 
@@ -45,7 +45,7 @@ def machine(gpu: str = "h100-nvl", ssd: float = 16 * GB, host: int = 0) -> Machi
 def traced(model: str, rows: int, length: int, batches: int, devices: int, precision: str) -> Trace:
     tokens, gpu = torch.zeros(rows, length, dtype=torch.long), GPUS["h100"]
     return trace_module(
-        CausalLM(model),
+        from_config(model),
         tokens,
         gpu,
         budget=gpu.memory,

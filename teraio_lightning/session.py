@@ -205,16 +205,8 @@ class Session:
 
     def _open(self, device: torch.device) -> None:
         rank = self._rank = self._rank or Rank.from_launcher()
-        self.store = _open_store(self.config, device, rank, self._log)
-        self._installed.callback(self.store.close)
-        processor = self.store.device
-        budget = resolve(self.config.memory_budget, processor.free_memory(rank.local_count) + self._occupied)
-        self._installed.callback(processor.stop)
-        processor.start(budget)
-        if processor.reads_host:
-            gate.native.use_cpu_cache()
-        self.memory = MemoryManager(self.store, budget, self.config.min_tensor_size)
-        self.executor = Executor(self.memory)
+        self.executor = self._make_executor(device, rank)
+        self.memory, self.store = self.executor.memory, self.executor.memory.store
         self.executor.models, self.executor.step.is_updating = self._modules, self.updates.is_updating
         self.steps = Steps(
             self.executor,
@@ -234,7 +226,19 @@ class Session:
         self._pressure = HostPressure(self.memory, self._log)
         files = f"files in {self.store.describe()}" if self.store.files else "no files"
         host = format_size(self.store.host.capacity)
-        self._log(f"budget {format_size(budget)} on {processor.torch_device}, host tier {host}, {files}")
+        budget = format_size(self.memory.budget.total)
+        self._log(f"budget {budget} on {self.store.device.torch_device}, host tier {host}, {files}")
+
+    def _make_executor(self, device: torch.device, rank: Rank) -> Executor:
+        store = _open_store(self.config, device, rank, self._log)
+        self._installed.callback(store.close)
+        processor = store.device
+        budget = resolve(self.config.memory_budget, processor.free_memory(rank.local_count) + self._occupied)
+        self._installed.callback(processor.stop)
+        processor.start(budget)
+        if processor.reads_host:
+            gate.native.use_cpu_cache()
+        return Executor(MemoryManager(store, budget, self.config.min_tensor_size))
 
     def _wake(self, reason: int, facts: int, flags: int, records: list[int], written: list[int]) -> int:
         if reason == FIRST_USE:  # `flags` is the GPU's index

@@ -128,8 +128,8 @@ def fsdp_shards_by_itself():
     compare(
         stock_fsdp(),
         TeraIOFSDPStrategy(**OPTIONS),
-        lambda: ByHand(tied=True),
-        lambda: Uneven(tied=True),
+        ByHand,
+        Uneven,
         count=4,
     )
 

@@ -1,5 +1,6 @@
 """Run by each of two ranks that share one card and talk through gloo: python gpu_ranks.py CASE..."""
 
+import gc
 import sys
 
 import lightning as L
@@ -67,6 +68,7 @@ class ShardsItself(Wide):
 
 
 def fit(strategy, model, steps, callbacks=(), resume=None):
+    gc.collect()  # an earlier model would count against this one's budget
     place = {"accelerator": "cuda", "devices": 1, "num_nodes": 2, "use_distributed_sampler": False}
     trainer = L.Trainer(strategy=strategy, max_steps=steps, callbacks=list(callbacks), **place, **QUIET)
     trainer.fit(model, batches(1, length=4), ckpt_path=resume)

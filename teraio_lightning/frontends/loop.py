@@ -7,6 +7,7 @@ A wrong guess costs speed, never correctness.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -30,6 +31,7 @@ class Loop:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.on_first_use: Callable[[], object] | None = None  # of any model
         self._registered: WeakSet[Module] = WeakSet()
         self._trained: WeakSet[Module] = WeakSet()  # called with gradients on
         self._evaluated: WeakSet[Module] = WeakSet()
@@ -110,6 +112,9 @@ class Loop:
             self._end_training(may_freeze=False)
 
     def _start_training(self, batch: Any) -> None:
+        if self.on_first_use:
+            self.on_first_use()
+            self.on_first_use = None
         self._end_evaluation()
         self._training = True
         trace = self._session.stats.trace

@@ -91,7 +91,9 @@ class Offloading:
         stats = self._session.stats
         times = (stats.measured.seconds, stats.measured.stall_seconds) if stats.measured else (0.0, 0.0)
         totals = stats.budget, stats.peak, *stats.traffic, stats.recomputed, stats.unplanned_fetches
-        return OffloadStats._make((stats.steps, stats.plan is not None, *totals, *times))
+        return OffloadStats._make(
+            (stats.steps, bool(stats.plan or self._session.steps.inference_plan), *totals, *times)
+        )
 
     def mark_step(self) -> None:
         """Ends a training step. After the first call, nothing else does."""
@@ -130,8 +132,8 @@ class Offloading:
             self._write_report()
 
     def _write_report(self) -> None:
-        stats = self._session.stats
-        if not self._report or (self._rank or Rank.from_launcher()).number:
+        stats, is_launcher = self._session.stats, self._hooks.loop.on_first_use
+        if not self._report or is_launcher or (self._rank or Rank.from_launcher()).number:
             return
         if not (stats.trace and stats.plan):
             self._log("training ended before a plan was made, so there is no report. Train for more steps.")

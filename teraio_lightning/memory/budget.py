@@ -57,7 +57,7 @@ class Budget:
         self.limit = shared.limit = UNLIMITED
 
     def out_of_memory(self, what: str, pinned: int = 0) -> BudgetError:
-        advice = "Raise memory_budget, or use smaller batches and accumulate more of them."
+        advice = "Raise memory_budget."
         if pinned > self.total / 2:
             advice = (
                 f"{format_size(pinned)} of them cannot leave, because code outside PyTorch's operators is "

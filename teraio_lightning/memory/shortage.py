@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any, NamedTuple
@@ -80,7 +81,9 @@ class Shortage(NamedTuple):
         most = max(self.needed + small, fixed + self.weights + by_batch, fixed + update, budget.total)
         advice = [f'Set memory_budget="{round_up(int(most * _MARGIN), MIB) // MIB}MiB" or more']
         room = budget.total / _MARGIN - fixed
-        fitting = min(int(rows * (room - self.weights) / by_batch), rows - 1) if by_batch else 0
+        fitting = int(rows * (room - self.weights) / by_batch) if by_batch else 0
+        if fitting >= rows:  # the allocator has refused what should fit, so more is needed than is known
+            fitting = rows // 2
         if update < room and fitting > 0:
             advice.append(f"use batches of at most {fitting}, not {rows}, and accumulate more of them")
         widths = [shape[-1] for shape in self.shapes if len(shape) > 1]
@@ -88,9 +91,7 @@ class Shortage(NamedTuple):
             widths.append(widest)
         is_loss = "log_softmax" in self.operator or "nll_loss" in self.operator
         if is_loss or max(widths, default=0) >= _SMALLEST_VOCABULARY:
-            advice.append(
-                'compute the loss in chunks, as logits are wide: see "A chunked loss" in docs/sizing.md'
-            )
+            advice.append(f"compute the loss in chunks, as logits are wide: {_how_to_chunk_the_loss()}")
         if small > budget.total / 4:
             advice.append(f"lower min_tensor_size: {format_size(small)} is in tensors too small to move")
         if "compiled" in self.operator:
@@ -103,6 +104,14 @@ class Shortage(NamedTuple):
             f"memory_budget is {format_size(budget.total)}, but one operator needs "
             f"{needed} in memory at once: {self.operator}{where}. {'; or '.join(advice)}."
         )
+
+
+def _how_to_chunk_the_loss() -> str:
+    if "trl" in sys.modules:
+        return "TRL 1.21 does that by itself in SFTTrainer, and older releases with use_liger_kernel=True"
+    if "transformers.trainer" in sys.modules:
+        return "set use_liger_kernel=True in TrainingArguments"
+    return 'see "A chunked loss" in docs/sizing.md'
 
 
 def _largest_trained_weight(modules: list[torch.nn.Module]) -> int:

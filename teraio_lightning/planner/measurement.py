@@ -42,6 +42,7 @@ class Measurement:
     spans: tuple[Span, ...]
     ooms: int = 0  # requests that the CUDA allocator refused
     cache_flushes: int = 0  # times that it waited for the device to give its free blocks back
+    seconds_before: float = 0.0  # since the last step ended: generation, evaluation and loading data
 
     def rate(self, track: str) -> float | None:
         """Bytes a second while the link was in use. None if it never was."""

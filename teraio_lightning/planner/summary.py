@@ -52,11 +52,14 @@ def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
         "waiting for the host link": step.stall_seconds - drive if plan.machine.host_memory else 0,
     }
     parts["the host"] = step.seconds - sum(parts.values())
+    headline = f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s"
+    period = step.seconds + step.seconds_before
+    if step.seconds_before > step.seconds / 20:
+        headline += f"; {period:.2f} s with the generation, evaluation and data loading between steps"
     return [
-        f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s",
+        headline,
         ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items() if seconds >= 0.005),
-        f"SSD: {format_size(disk_space)} in use; "
-        + describe_wear(terabytes_a_day(step.ssd_written, step.seconds)),
+        f"SSD: {format_size(disk_space)} in use; " + describe_wear(terabytes_a_day(step.ssd_written, period)),
     ]
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.planner.plan import Plan
 from teraio_lightning.runtime.phase import Phase
 from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.runtime.prefetcher import Prefetcher
@@ -79,12 +80,14 @@ class StepController:
         phase.start_step()
         self._start([phase.recorder], phase.prefetcher)
 
-    def end_evaluation_batch(self) -> None:
+    def end_evaluation_batch(self) -> Plan | None:
+        """Returns its plan, if that has just been frozen."""
         phase, self._evaluating = self._evaluating, None
-        if phase:
-            self._end(phase)
-            self._record_with([])
-            phase.end_step()
+        if not phase:
+            return None
+        self._end(phase)
+        self._record_with([])
+        return phase.plan if phase.end_step() else None
 
     def stop(self) -> None:
         self._record_with([])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from math import inf
 from typing import Any
 
 from teraio_lightning.backends.cuda_allocator import AllocatorStats
@@ -20,6 +21,7 @@ class Meter:
         self._store, self._counters = memory.store, memory.counters
         self._start, self._before = time.perf_counter(), self._totals()
         self._unfinished: list[tuple[str, Any, Any, int]] = []  # copies that reach into the next step
+        self._last_end = inf
 
     def start(self) -> None:
         self._start, self._before = time.perf_counter(), self._totals()
@@ -42,8 +44,9 @@ class Meter:
         ssd_read, ssd_written, host_read, host_written, recomputed, fetches, ooms, flushes = (
             max(now - before, 0) for now, before in zip(totals, self._before, strict=True)
         )
+        before, self._last_end = max(self._start - self._last_end, 0), time.perf_counter()
         return Measurement(
-            seconds=time.perf_counter() - self._start,
+            seconds=self._last_end - self._start,
             stall_seconds=sum(span.end - span.start for span in spans if span.track == STALL),
             peak=shared.peak,
             ssd_read=ssd_read,
@@ -55,6 +58,7 @@ class Meter:
             spans=spans,
             ooms=ooms,
             cache_flushes=flushes,
+            seconds_before=before,
         )
 
     def _totals(self) -> tuple[int, ...]:

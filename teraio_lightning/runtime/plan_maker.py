@@ -15,6 +15,7 @@ from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.lifetimes import Lifetimes
+from teraio_lightning.planner.parallel import describe_choice, exchange_seconds, seconds_the_other_way
 from teraio_lightning.planner.plan import Machine, Plan
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.trace import Trace
@@ -56,6 +57,14 @@ class PlanMaker:
         share = plan.prediction.share_of_ideal
         self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
         return plan
+
+    def compare_with_sharding(self, trace: Trace, plan: Plan, ranks: int) -> str:
+        """Or with DDP, if the trace is a sharded rank's."""
+        sharded = any(op.name.startswith("fsdp.") for op in trace.ops)
+        machine = replace(plan.machine, host_link=self._host_link.read)
+        other = seconds_the_other_way(trace, machine, ranks, sharded=sharded, recompute=self._recompute)
+        exchange = exchange_seconds(trace, ranks, machine.host_link, sharded=sharded)
+        return describe_choice(ranks, plan.prediction.seconds + exchange, other, sharded=sharded)
 
     def _machine(self) -> Machine:
         store = self._memory.store

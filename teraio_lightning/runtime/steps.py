@@ -62,7 +62,7 @@ class Steps:
         """`rank` is as in the session's `Rank`. `adopt` labels the model's tensors."""
         memory = self._memory = executor.memory
         self._executor, self._config, self._world_size, self._log = executor, config, rank[1], log
-        self._modules, self._optimizers = modules, optimizers
+        self._modules, self._optimizers, self._shares_machine = modules, optimizers, rank[3] > 1
         self._write_limit, self._warn = WriteLimit(memory.store, config, rank[3]), warn
         self._planner = PlanMaker(memory, log, config, self._write_limit.sparing)
         self.plan_file = PlanCache(config, rank[0], memory.device.describe(), memory.budget.total, warn)
@@ -76,6 +76,7 @@ class Steps:
         self._training = self._controller.training
         self._meter, self._feedback = Meter(memory), Feedback()
         self.on_step: list[Callable[[Measurement], None]] = []
+        self.inference_plan: Plan | None = None  # the latest, as long as nothing has been trained
         self.has_updated = False  # whether an optimizer has stepped in the running batch
         self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
         self._measured: Measurement | None = None
@@ -104,7 +105,8 @@ class Steps:
         if self._index == 0:
             self._meter.start()
             self._write_limit.start_step()
-            if self._training.is_profiling and (self._training.steps + 1).bit_count() == 1:
+            is_news = self._training.is_profiling and (self._training.steps + 1).bit_count() == 1
+            if is_news and torch.is_grad_enabled():  # without gradients this may turn out to be inference
                 self._log(f"profiling step {self._training.steps + 1}")
         self._controller.start_training_batch(self._index, last=last, window=window)
         more_batches = self._index + 1 < window if last is None else not last
@@ -143,7 +145,9 @@ class Steps:
 
     def end_evaluation(self) -> None:
         self._end_batch()
-        self._controller.end_evaluation_batch()
+        if (plan := self._controller.end_evaluation_batch()) and not self._training.steps:
+            self.inference_plan = plan
+            self._log("\n  ".join(["inference planned", *summarise(plan, self._memory.budget.total)]))
 
     def stop(self) -> None:
         self._controller.stop()
@@ -236,6 +240,8 @@ class Steps:
         store = self._memory.store
         paths = zip(store.files, store.paths, strict=True) if plan.moves else ()
         lines = [f"{file.drive.directory}: {path}" for file, path in paths]
+        if plan.moves and self._shares_machine and not self._has_announced:
+            lines.append(self._planner.compare_with_sharding(trace, plan, self._world_size))
         self._log("\n  ".join([headline, *summarise(plan, self._memory.budget.total), *lines]))
         # A later plan must not end a run that has work to lose.
         may_refuse, self._has_announced = not self._has_announced, True

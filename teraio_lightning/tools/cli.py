@@ -19,14 +19,14 @@ _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 # Their defaults are those of `estimate`.
 ESTIMATE_OPTIONS = {
     "batch_size": "sequences in one batch on one GPU (default: 1)",
-    "sequence_length": "tokens in one sequence (default: 2048)",
+    "sequence_length": "tokens in one sequence, or patches in one image or video (default: 2048)",
     "accumulate_grad_batches": "batches in one optimizer step (default: 1)",
     "precision": "32-true (the default), bf16-mixed or bf16-true",
     "gradient_clip_val": "clip gradients by norm",
     "optimizer": "adamw (the default), adamw-8bit, adafactor or sgd",
     "lora_rank": "train adapters of this rank on all linear layers",
     "tokens": "give the training time for this many (default: 1B)",
-    "gpu": "rtx3090, rtx4090, rtx5090, l40s, a100, h100 (the default), h100-nvl, or local: this machine",
+    "gpu": "a preset such as rtx4090, rtx3060 or h100 (the default), or local: this machine",
     "gpu_memory": "in place of the preset's, as the next four are",
     "fp32_tflops": "what training sustains",
     "bf16_tflops": "what training sustains",
@@ -35,7 +35,7 @@ ESTIMATE_OPTIONS = {
     "devices": "GPUs that the model is sharded over (default: 1)",
     "memory_budget": "of each GPU: a size or a share (default: 90%%)",
     "host_memory": "host RAM tier of each GPU (default: none)",
-    "ssd_bandwidth": "of each GPU, in each direction (default: 6GB/s)",
+    "ssd_bandwidth": "of each GPU, in each direction (default: one drive of 6GB/s for all)",
     "ssd_write_bandwidth": "what the drive sustains once its cache is full (default: the same)",
     "ssd_endurance": "what the drive is rated to write (default: 1200TB)",
     "max_ssd_writes": "a cap, such as 10TB/day",
@@ -46,12 +46,19 @@ def main() -> int:
     try:
         if sys.argv[1:2] and sys.argv[1] in _TRAINER_COMMANDS:
             return _run_trainer()
-        options = vars(_parser().parse_args())
+        options = _parse(sys.argv[1:])
         status: int = options.pop("run")(**options)
     except TeraIOError as error:
         print(f"teraio: {error}", file=sys.stderr)
         return 1
     return status
+
+
+def _parse(words: list[str]) -> dict[str, Any]:
+    """What follows the script of an estimate is the script's own, as it is for `teraio run`."""
+    ends = [at + 1 for at, word in enumerate(words) if word.endswith(".py") and words[0] == "estimate"]
+    options = vars(_parser().parse_args(words[: ends[0]] if ends else words))
+    return options | ({"arguments": words[ends[0] :]} if ends else {})
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,8 +67,8 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser(
         "run",
-        help="run an unchanged script or module with offloading",
-        usage="%(prog)s [options] (SCRIPT | -m MODULE) [arguments]",
+        help="run an unchanged script, module or launcher with offloading",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [arguments]",
         allow_abbrev=False,
     )
     for name, field in TeraIOConfig.model_fields.items():
@@ -84,13 +91,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=_doctor)
 
-    command = commands.add_parser("estimate", help="simulate training a Hugging Face model; needs no GPU")
+    command = commands.add_parser(
+        "estimate",
+        help="simulate a training script or a Hugging Face model; needs no GPU",
+        usage="%(prog)s [options] (SCRIPT [arguments] | MODEL)",
+    )
     command.add_argument(
-        "model", help="a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b"
+        "model",
+        help="a script, a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b",
     )
     for name, text in ESTIMATE_OPTIONS.items():
         _add_option(command, name, text, float if name == "gradient_clip_val" else str)
     command.add_argument("--chunked-loss", action="store_true", help="make logits for 2,048 tokens at a time")
+    command.add_argument("--gradient-checkpointing", action="store_true", help="of every block")
+    command.add_argument("--load-in-4bit", action="store_true", help="keep the base under LoRA in 4 bits")
     command.add_argument("--no-advice", dest="advise", action="store_false", help="do not try other set-ups")
     command.add_argument("--json", action="store_true", help="print one JSON object")
     command.add_argument("--no-recompute", dest="recompute", action="store_false", help="only offload")

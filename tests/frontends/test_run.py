@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -56,14 +57,16 @@ def test_a_training_script():
 
 
 def test_ddp_under_torchrun_and_the_fabric_strategy():
-    def torchrun(*arguments):
+    def torchrun(script, before=()):
         port = f"--master-port={loopback()['MASTER_PORT']}"
-        launcher = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", port)
-        return run_python(*launcher, *arguments)
+        launcher = (*before, "torchrun") if before else ("-m", "torch.distributed.run")
+        return run_python(*launcher, "--nproc-per-node=2", "--master-addr=127.0.0.1", port, script)
 
     Path("train.py").write_text(TRAINING)
     stock = torchrun("train.py")
-    assert_offloaded_alike(torchrun(*RUN, *TIGHT, "train.py"), stock)
+    ours = torchrun("train.py", before=(*RUN, *TIGHT))
+    assert_offloaded_alike(ours, stock)
+    assert "s with DDP and" in ours.stderr and "no training" not in ours.stderr
     Path("train.py").write_text("import teraio_lightning" + TRAINING)
     variables = loopback() | {"TERAIO_MEMORY_BUDGET": "3MiB", "TERAIO_MIN_TENSOR_SIZE": "16KiB"}
     assert_offloaded_alike(run_python("train.py", "fabric", "teraio", **variables), stock)
@@ -86,7 +89,9 @@ def test_arguments_imports_output_and_status(target, ending):
         for prefix in ((*RUN, "--checksums"), ())
     )
     assert (ours.stdout, ours.returncode) == (stock.stdout, stock.returncode)
-    assert ours.stderr.splitlines() == [line for line in stock.stderr.splitlines() if "runpy" not in line]
+    told = [line for line in ours.stderr.splitlines() if "no training or inference was seen" not in line]
+    assert told == [line for line in stock.stderr.splitlines() if "runpy" not in line]
+    assert ("no training" in ours.stderr) == (ending == "pass")
 
 
 def test_ctrl_c():
@@ -115,3 +120,27 @@ def test_a_folder_with_a_main_module():
     Path("job/helper.py").write_text("NAME = 'found'")
     Path("job/__main__.py").write_text("import os; os.chdir('/'); import helper; print(helper.NAME)")
     assert run_python(*RUN, "job").stdout == "found\n"
+
+
+def test_a_launcher_offloads_its_script_and_not_that_scripts_workers():
+    Path("job").mkdir()
+    Path("job/train.py").write_text("""
+import sys, torch
+
+def is_offloaded(_):
+    return "teraio_lightning.session" in sys.modules
+
+if __name__ == "__main__":
+    workers = {"num_workers": 1, "multiprocessing_context": "spawn"}
+    print(*torch.utils.data.DataLoader([0], collate_fn=is_offloaded, **workers))
+    net = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))
+    with torch.no_grad():
+        for _ in range(8):
+            net(torch.ones(256))
+    sys.exit(3)
+""")
+    Path("launch").write_text(f"#!/bin/sh\ncd job && {sys.executable} train.py")
+    Path("launch").chmod(0o700)
+    done = run_python(*RUN, *TIGHT, "--offload-dirs=ssd", "./launch", check=False)
+    assert (done.stdout, done.returncode) == ("False\n", 3) and f"files in {Path.cwd()}/ssd" in done.stderr
+    assert "inference planned" in done.stderr and "profiling" not in done.stderr

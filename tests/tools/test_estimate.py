@@ -1,15 +1,17 @@
 """Estimates, which are simulated, against a real run and against arithmetic."""
 
 import itertools
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from support import MIB, Model, Net, Side, assert_same_bits, batches
-from transformers import LlamaConfig
+from transformers import LlamaConfig, LlavaConfig, MixtralConfig
 
 from teraio_lightning import ConfigError, estimate
-from teraio_lightning.tools.estimation.causal_lm import OPTIMIZERS, CausalLM
+from teraio_lightning.tools.estimation.models import OPTIMIZERS, from_config
 from teraio_lightning.tools.estimation.result import as_json, describe
 
 CONFIG = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_hidden_layers=4, vocab_size=4096)
@@ -45,7 +47,60 @@ def test_a_config_beyond_the_budget():
 
 def test_sharding_and_precision():
     whole, sharded = estimate(CONFIG), estimate(CONFIG, devices=8, precision="bf16-mixed")
-    assert sharded.demand < whole.demand / 2 and sharded.step_seconds < whole.step_seconds / 5
+    assert sharded.demand < whole.demand / 2 and sharded.tokens_per_second > 8 * whole.tokens_per_second
+
+
+def test_several_cards_are_told_whether_to_shard():
+    pc = {"gpu": "rtx4090", "devices": 2, "precision": "bf16-mixed", "accumulate_grad_batches": 8}
+    tight, roomy = estimate(CONFIG, memory_budget="9GB", **pc), estimate(CONFIG, **pc)
+    assert 'strategy="teraio_fsdp" is the faster' in describe(tight)
+    assert 'strategy="teraio" is the faster' in describe(roomy)
+    traffic = 8 * 3 * 4 * PARAMETERS / 2 / 24e9  # two gathers and a reduction of the other card's half
+    assert roomy.step_seconds * (1 - roomy.share_of_ideal) == pytest.approx(traffic, rel=0.05)
+
+
+def test_any_module_with_a_step_function():
+    with torch.device("meta"):
+        net = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(4)))
+    result = estimate(net, torch.ones(4, 8192), step=lambda model, x: model(x).sum(), optimizer="sgd")
+    assert result.demand == pytest.approx(3 * 4 * 8192**2 * 4, rel=0.02)
+
+
+def test_checkpointing_and_a_4_bit_base():
+    job = {"lora_rank": 16, "precision": "bf16-mixed", "batch_size": 4}
+    plain, checkpointed = estimate(CONFIG, **job), estimate(CONFIG, gradient_checkpointing=True, **job)
+    packed = estimate(CONFIG, gradient_checkpointing=True, load_in_4bit=True, **job)
+    assert (
+        checkpointed.demand < 0.6 * plain.demand
+        and 1.3 < checkpointed.step_seconds / plain.step_seconds < 1.6
+    )
+    assert checkpointed.demand - packed.demand == pytest.approx(1.5 * PARAMETERS, rel=0.2)
+
+
+@pytest.mark.parametrize(("precision", "rate"), [("bf16-true", 155e12), ("32-true", 50e12)])
+def test_experts_cost_their_arithmetic(precision, rate):
+    config = MixtralConfig(num_hidden_layers=1, vocab_size=512)
+    result = estimate(config, gpu="rtx4090", gpu_memory="200GB", precision=precision, batch_size=8)
+    assert 1 < result.step_seconds / (6 * 2 * 3 * 4096 * 14336 * 8 * 2048 / rate) < 1.6
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"_class_name": "FluxTransformer2DModel", "num_single_layers": 1, "guidance_embeds": True},
+        {"_class_name": "SD3Transformer2DModel"},
+        {"_class_name": "WanTransformer3DModel"},
+        LlavaConfig(text_config={"num_hidden_layers": 2}).to_dict(),
+    ],
+    ids=["flux", "sd3", "wan", "llava"],
+)
+def test_configs_of_diffusion_and_vision_language_models(config):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(config | {"num_layers": 2}))
+    short, long = (
+        estimate("model", lora_rank=4, precision="bf16-mixed", sequence_length=n) for n in (1024, 4096)
+    )
+    assert short.fits and short.step_seconds * 1.5 < long.step_seconds
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -119,7 +174,7 @@ def test_a_module_on_the_meta_device():
     ("name", "billions"), [("llama3-8b", 8.03), ("granite-code-8b", 8.05), ("llama3-70b", 70.55)]
 )
 def test_shipped_models(name, billions):
-    assert CausalLM(name).net.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+    assert from_config(name).net.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
 
 
 def test_bad_input(tmp_path):
@@ -133,11 +188,12 @@ def test_bad_input(tmp_path):
         ((Model(depth=1),), {}, "example batch"),
         ((Routed(depth=1), batches().dataset[0]), {}, "depends on data"),
         ((tmp_path / "config.json",), {}, "Cannot build"),
-        ((torch.nn.Linear(2, 2),), {}, "Give a LightningModule"),
+        ((torch.nn.Linear(2, 2), torch.ones(2)), {}, "step=lambda"),
+        ((CONFIG,), {"load_in_4bit": True}, "Give lora_rank"),
         ((CONFIG,), {"tokens": "lots"}, "tokens='lots'"),
         ((CONFIG,), {"gpu_memory": 24}, "with its unit"),
         ((Model(depth=1), batches().dataset[0]), {"lora_rank": 8}, "Change them there"),
-        ((CONFIG,), {"gpu": "h10"}, "Did you mean 'h100'"),
+        ((CONFIG,), {"gpu": "rtx2070"}, "'rtx2070'. Describe it with --gpu-memory"),
         ((CONFIG,), {"devices": 0}, "devices=0"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from teraio_lightning.errors import ConfigError
 
@@ -30,7 +31,7 @@ class Order:
     def __init__(self, group: Any) -> None:
         store, self._rank, self._size = group.get_group_store(), group.rank(), group.size()
         # A launcher's store outlives a process group, so each new group gets keys of its own.
-        self._store: Any = dist.PrefixStore(f"teraio{store.add(f'teraio/{self._rank}', 1)}", store)
+        self._store: Any = PrefixStore(f"teraio{store.add(f'teraio/{self._rank}', 1)}", store)
         self._count = self._rounds = 0
         self._agreed: dict[str, str] = {}
 

@@ -100,7 +100,7 @@ def _call(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return _adopt(result, func, args, kwargs, lazily=bool(has_lists) or name == "stack")
     shards = list(dict.fromkeys(t for t in operands if isinstance(t, DTensor)))
     if name == "stack" and len(set(map(private.layout_of, shards))) == 1:  # clipping, with one collective
-        wholes = dict(zip(shards, _whole(torch.stack(list(shards))), strict=True))
+        wholes = dict(zip(shards, _whole(cast(DTensor, torch.stack(list(shards)))), strict=True))
     else:
         wholes = {shard: _whole(shard) for shard in shards}
     args, kwargs = tree_map(lambda x: wholes[x] if isinstance(x, DTensor) else x, (tuple(args), kwargs))

@@ -9,6 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from teraio_lightning.planner.lifetimes import Lifetimes
+from teraio_lightning.planner.parallel import exchange_seconds
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import USUAL_LOSS, rough_seconds
 from teraio_lightning.planner.trace import Trace
@@ -81,7 +82,7 @@ class Adviser:
         for extra in (excess // 2, excess) if excess > 0 else ():
             larger = replace(machine, host_memory=machine.host_memory + extra)
             yield f"{format_size(larger.host_memory)} of host RAM", job, larger, None
-        if (job.tokens or 0) < _MANY_TOKENS:
+        if (job.tokens or 0) < _MANY_TOKENS and not isinstance(job.model, Trace):
             batches = job.batches * max(_MANY_TOKENS // job.tokens if job.tokens else 4, 2)
             trace = job.trace if job.batches >= DISTINCT_BATCHES else None
             yield (
@@ -95,7 +96,7 @@ class Adviser:
         job, setup, attempt = self._job, self._job.setup, self._attempt
         for text, other, machine, trace in self._with_more():
             yield partial(attempt, text, other, numerics=other is not job, machine=machine, trace=trace)
-        if job.precision != "bf16-true":
+        if job.precision != "bf16-true" and not isinstance(job.model, Trace):
             yield partial(attempt, "pure bf16", replace(job, precision="bf16-true"), numerics=True)
         if not job.is_config:
             return
@@ -109,7 +110,10 @@ class Adviser:
         if not setup.lora_rank:
             lora = replace(job, setup=setup._replace(lora_rank=_LORA_RANK))
             yield partial(attempt, f"LoRA of rank {_LORA_RANK}", lora, numerics=True)
-        if setup.optimizer == "adamw":
+        elif not setup.load_in_4bit:
+            packed = replace(job, setup=setup._replace(load_in_4bit=True))
+            yield partial(attempt, "a 4-bit base", packed, numerics=True)
+        if setup.optimizer == "adamw" and not setup.lora_rank:
             yield partial(
                 attempt, "an 8-bit optimizer", job, numerics=True, trace=job.with_8_bit_state(job.trace)
             )
@@ -157,6 +161,10 @@ class Adviser:
         return Change(text, job.tokens and job.tokens / seconds, speedup, numerics)
 
     def _seconds(self, job: Job, machine: Machine, trace: Trace | None = None) -> float:
-        shown = min(job.batches, DISTINCT_BATCHES + 1)
-        lifetimes = Lifetimes(with_batches(trace or job.trace, shown))
-        return rough_seconds(lifetimes, machine, recompute=self._recompute, more_batches=job.batches - shown)
+        trace = with_batches(trace or job.trace, min(job.batches, DISTINCT_BATCHES + 1))
+        shown = len(trace.batch_starts)
+        exchange = exchange_seconds(trace, job.devices, machine.host_link, sharded=True) * job.batches / shown
+        bound = rough_seconds(
+            Lifetimes(trace), machine, recompute=self._recompute, more_batches=job.batches - shown
+        )
+        return bound + exchange

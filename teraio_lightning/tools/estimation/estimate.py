@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -16,16 +18,18 @@ from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.config import UNLIMITED_WRITES, Size, parse_count, parse_option, reject_unknown, resolve
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.files import StoredPlan
+from teraio_lightning.planner.parallel import exchange_seconds
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.planner.wear import ENDURANCE, SPARING, SPARING_UNDER_ALLOWANCE, terabytes_a_day
 from teraio_lightning.reporting.timeline import Timeline
 from teraio_lightning.tools.estimation import local
-from teraio_lightning.tools.estimation.causal_lm import OPTIMIZERS, Setup
 from teraio_lightning.tools.estimation.job import Job
+from teraio_lightning.tools.estimation.models import OPTIMIZERS, Setup, Stepped
 from teraio_lightning.tools.estimation.result import Estimate
 from teraio_lightning.tools.estimation.roofline import GPUS, Gpu
+from teraio_lightning.tools.estimation.script import is_script, trace_script
 from teraio_lightning.tools.progress import progress_bar
 from teraio_lightning.units import SECONDS_A_DAY
 
@@ -39,6 +43,8 @@ def estimate(
     model: Any,
     batch: Any = None,
     *,
+    step: Callable[[Any, Any], Any] | None = None,
+    arguments: Sequence[str] = (),
     batch_size: int = 1,
     sequence_length: int = 2048,
     accumulate_grad_batches: int = 1,
@@ -53,6 +59,8 @@ def estimate(
     optimizer: str = "adamw",
     lora_rank: int | None = None,
     chunked_loss: bool = False,
+    gradient_checkpointing: bool = False,
+    load_in_4bit: bool = False,
     tokens: float | str = "1B",
     gpu_memory: Size | None = None,
     fp32_tflops: float | None = None,
@@ -66,23 +74,27 @@ def estimate(
     """Traces training on fake tensors, times it with a roofline model, and plans it. Needs no GPU.
 
     Args:
-        model: A LightningModule, which is left unchanged and may be on the `meta` device. Or a Hugging Face
-            causal language model's config, config file, directory or hub name.
-        batch: An example of what the LightningModule's `training_step` receives.
-        batch_size: Sequences in one batch on one GPU, for a Hugging Face config.
-        sequence_length: Tokens in one sequence, for a Hugging Face config.
+        model: A module, which is left unchanged and may be on the `meta` device. Or the path of a training
+            script. Or a config of Transformers or Diffusers, its file, its directory or its hub name.
+        batch: An example of what `step`, or a LightningModule's `training_step`, receives.
+        step: For a module that is no LightningModule: a function of it and a batch that returns the loss.
+        arguments: The script's command line.
+        batch_size: Sequences in one batch on one GPU, for a config.
+        sequence_length: Tokens in one sequence, or patches in one image or video, for a config.
         accumulate_grad_batches: As in the Trainer.
         precision: As in the Trainer.
         gradient_clip_val: As in the Trainer.
         gpu: A preset such as "rtx4090", or "local" to measure this machine's GPU, RAM and drive.
         devices: GPUs that the model is sharded over with FSDP.
         memory_budget: For each GPU: a size, or a share of its memory.
-        ssd_bandwidth: For each GPU, in each direction. The default is one PCIe 4 drive.
+        ssd_bandwidth: For each GPU, in each direction. The default is one PCIe 4 drive for all.
         host_memory: The host RAM tier of each GPU. The default is none.
         recompute: Whether the plan may drop activations and compute them again.
-        optimizer: "adamw", "adamw-8bit", "adafactor" or "sgd", for a Hugging Face config.
-        lora_rank: Trains adapters of this rank on all linear layers, for a Hugging Face config.
-        chunked_loss: Makes logits for 2,048 tokens at a time, for a Hugging Face config.
+        optimizer: "adamw", "adamw-8bit", "adafactor" or "sgd", for a config or with `step`.
+        lora_rank: Trains adapters of this rank on all linear layers, for a config.
+        chunked_loss: Makes logits for 2,048 tokens at a time, for a config.
+        gradient_checkpointing: Of every block, for a config.
+        load_in_4bit: Keeps the linear layers under LoRA in 4 bits, as QLoRA does, for a config.
         tokens: How many the training time is given for, such as "500M".
         gpu_memory: In place of the preset's, as the next four are.
         fp32_tflops: What training sustains, which is well below the data sheet's rate.
@@ -93,20 +105,41 @@ def estimate(
         ssd_endurance: What the drive is rated to write in its life.
         max_ssd_writes: As in the strategy.
     """
-    gpu, precision, optimizer = re.sub(r"[\s_]|(?<=rtx)-", "", gpu.lower()), str(precision), optimizer.lower()
-    reject_unknown([gpu], [*GPUS, "local"], "GPU")
+    gpu, precision, optimizer = (
+        re.sub(r"[\s_]|nvidia|geforce|(?<=rtx)-|-(?=ti)", "", gpu.lower()),
+        str(precision),
+        optimizer.lower(),
+    )
+    if gpu not in (*GPUS, "local"):
+        raise ConfigError(
+            f"Unknown GPU {gpu!r}. Describe it with --gpu-memory, --bf16-tflops, --fp32-tflops, "
+            "--memory-bandwidth and --host-link, or measure it with --gpu local. "
+            f"The presets are {', '.join(GPUS)}."
+        )
     reject_unknown([precision], _PRECISIONS, "precision")
     reject_unknown([optimizer], OPTIMIZERS, "optimizer")
-    setup = Setup(optimizer, parse_count("lora_rank", lora_rank) if lora_rank else 0, chunked_loss)
-    if isinstance(model, torch.nn.Module) and not isinstance(model, LightningModule):
-        raise ConfigError("Give a LightningModule from lightning.pytorch, or a Hugging Face model's config.")
-    if not isinstance(model, LightningModule):
+    rank = parse_count("lora_rank", lora_rank) if lora_rank else 0
+    setup = Setup(optimizer, rank, chunked_loss, gradient_checkpointing, load_in_4bit)
+    if load_in_4bit and not rank:
+        raise ConfigError("A 4-bit base is frozen, so it needs adapters. Give lora_rank too, such as 16.")
+    if is_script(model):
+        if (setup, batch_size, accumulate_grad_batches, precision) != (Setup(), 1, 1, "32-true"):
+            raise ConfigError(
+                "A script has its own batches, precision, optimizer and adapters. Change them there."
+            )
+    elif not isinstance(model, torch.nn.Module):
         shape = parse_count("batch_size", batch_size), parse_count("sequence_length", sequence_length)
         batch = torch.zeros(shape, dtype=torch.long) if batch is None else batch
     elif batch is None:
-        raise ConfigError("To estimate a LightningModule, pass an example batch: estimate(module, batch).")
-    elif setup != Setup():
-        raise ConfigError("A LightningModule has its own optimizer, adapters and loss. Change them there.")
+        raise ConfigError("To estimate a module, pass an example batch: estimate(module, batch).")
+    elif setup != Setup(optimizer if step else "adamw"):
+        raise ConfigError(
+            "A module has its own adapters and loss, and a LightningModule its optimizer. Change them there."
+        )
+    elif step:
+        model = Stepped(model, step, optimizer)
+    elif not isinstance(model, LightningModule):
+        raise ConfigError("Say how the module gives its loss: step=lambda model, batch: model(batch).mean().")
     own: tuple[Any, ...] = (
         gpu_memory and _size("gpu_memory", gpu_memory),
         fp32_tflops and _number("fp32_tflops", fp32_tflops) * 1e12,
@@ -135,6 +168,10 @@ def estimate(
     card = Gpu._make(given or default for given, default in zip(own, preset, strict=True))
     drive, ram = local.measure_tiers() if gpu == "local" else (_PCIE_4_DRIVE, 0)
     budget, devices = resolve(share, card.memory), parse_count("devices", devices)
+    drive, ram = Speed._make(rate / devices for rate in drive), ram // devices  # the cards share a machine
+    if is_script(model):
+        model, batch, precision = trace_script(os.path.expanduser(model), arguments, card, budget)
+        batches = len(model.batch_starts)
     job = Job(model, batch, batches, _PRECISIONS[precision], gradient_clip_val, setup, card, devices, budget)
     usable, host = int(budget * (1 - FRAGMENTATION)), ram if host is None else host
     machine = Machine(usable, read or drive.read, write or drive.write, host, card.host_link, cap)
@@ -173,6 +210,7 @@ def _simulate(job: Job, machine: Machine, recompute: bool) -> tuple[StoredPlan, 
         )
         totals += (job.batches - count) * np.array([end - start, ideal, written])
         totals[0] = max(totals[0], totals[2] / (machine.write_cap or inf))
+    totals[0] += exchange_seconds(trace, job.devices, machine.host_link, sharded=True) * job.batches / count
     return stored, float(totals[0]), float(totals[1]), float(totals[2])
 
 

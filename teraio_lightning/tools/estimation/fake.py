@@ -27,12 +27,13 @@ from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.session import Session
-from teraio_lightning.tools.estimation.roofline import Gpu, seconds_on
+from teraio_lightning.tools.estimation.roofline import GROUPED_MM, Gpu, seconds_on
 from teraio_lightning.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
-    Storage,
+    has_storage,
+    is_wrapper,
     storage_of,
 )
 from teraio_lightning.units import MIB
@@ -59,7 +60,11 @@ class _Layout(NamedTuple):
     def fake(self) -> Tensor:
         extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         size = extent * self.dtype.itemsize * all(self.shape)
-        storage = Mapping(size).storage() if size >= _LARGEST_REAL_TENSOR else Storage(size)
+        storage = (
+            Mapping(size).storage()
+            if size >= _LARGEST_REAL_TENSOR
+            else storage_of(torch.zeros(size, dtype=torch.uint8))
+        )
         vars(storage)["is_fake"] = True
         return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
 
@@ -75,7 +80,7 @@ def _map(convert: Any, kind: type, value: Any, sequence: type | None = None) -> 
 
 def _has_fakes(value: Any) -> bool:
     if isinstance(value, Tensor):
-        return "is_fake" in vars(storage_of(value))
+        return value.nbytes >= _LARGEST_REAL_TENSOR or "is_fake" in vars(storage_of(value))
     return isinstance(value, (list, tuple)) and any(map(_has_fakes, value))
 
 
@@ -124,6 +129,15 @@ class FakeExecutor(Executor):
         def empty_like(tensor: Tensor) -> Tensor:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
 
+        if op.name == GROUPED_MM:  # PyTorch can work out its result only for bf16
+            left, right = args[:2]
+            groups = (
+                (len(args[2]),)
+                if left.dim() == right.dim() == 2
+                else left.shape[:1] * (left.dim() + right.dim() == 6)
+            )
+            result = torch.empty(*groups, left.size(-2), right.size(-1), dtype=left.dtype, device="meta")
+            return _Layout.of(result), seconds_on(self._gpu, op, args, kwargs, result)
         try:
             with self._mode:
                 options = {name: _map(empty_like, Tensor, value) for name, value in kwargs.items()}
@@ -137,14 +151,29 @@ class FakeExecutor(Executor):
             ) from None
         return _map(_Layout.of, Tensor, result), seconds_on(self._gpu, op, args, kwargs, result)
 
+    def replace_weights(self, module: torch.nn.Module) -> None:
+        """Makes those fake that were mapped from a file, so that nothing reads them."""
+        for tensor in (*module.parameters(), *module.buffers()):
+            is_plain = tensor.device == _CPU and has_storage(tensor) and not is_wrapper(tensor)
+            if (
+                is_plain
+                and tensor.nbytes >= _LARGEST_REAL_TENSOR
+                and "is_fake" not in vars(storage_of(tensor))
+            ):
+                tensor.data = self._tracked_fake(tensor)
+
+    def _tracked_fake(self, like: Tensor) -> Tensor:
+        fake: Tensor = gate.locked(_Layout.of(like).fake)
+        gate.locked(self.memory.registry.track, storage_of(fake))
+        return fake
+
     def copy_of(self, module: _Module) -> _Module:
         """The module with fake weights. The original may be on any device."""
         fakes: dict[int, Any] = {}
         for tensor in (*module.parameters(), *module.buffers()):
             parameter = isinstance(tensor, torch.nn.Parameter)
             if parameter or tensor.device != _CPU or tensor.nbytes >= _LARGEST_REAL_TENSOR:
-                fake = gate.locked(_Layout.of(tensor).fake)
-                gate.locked(self.memory.registry.track, storage_of(fake))
+                fake = self._tracked_fake(tensor)
                 fakes[id(tensor)] = torch.nn.Parameter(fake, tensor.requires_grad) if parameter else fake
         return copy.deepcopy(module, fakes)
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
+from teraio_lightning.planner.parallel import with_state_scaled
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.tools.estimation.causal_lm import CausalLM, Setup
+from teraio_lightning.tools.estimation.models import Setup, from_config
 from teraio_lightning.tools.estimation.roofline import Gpu
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES, trace_module
 from teraio_lightning.torch_private import tree_leaves
@@ -18,7 +19,7 @@ from teraio_lightning.torch_private import tree_leaves
 
 @dataclass(frozen=True)
 class Job:
-    """Owns all that shapes a trace. `model` is a LightningModule, or whatever `CausalLM` is built from."""
+    """Owns all that shapes a trace. `model` is a LightningModule, a script's trace, or else a config."""
 
     model: Any
     batch: Any
@@ -33,7 +34,7 @@ class Job:
     @property
     def is_config(self) -> bool:
         """Whether the estimator builds the model, and so can try it in other set-ups."""
-        return not isinstance(self.model, LightningModule)
+        return not isinstance(self.model, (LightningModule, Trace))
 
     @property
     def tokens(self) -> int | None:
@@ -44,10 +45,12 @@ class Job:
 
     @cached_property
     def trace(self) -> Trace:
-        """Of a step with at most `DISTINCT_BATCHES`."""
+        """Of a step with at most `DISTINCT_BATCHES`, unless it is a script's."""
+        if isinstance(self.model, Trace):
+            return self.model if self.devices == 1 else with_state_scaled(self.model, 1 / self.devices)
         half = self.precision != "32-true"
         trace = trace_module(
-            CausalLM(self.model, self.setup, half=half) if self.is_config else self.model,
+            from_config(self.model, self.setup, half=half) if self.is_config else self.model,
             self.batch,
             self.gpu,
             budget=self.budget,

@@ -10,7 +10,9 @@ from typing import Any
 
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.planner.files import StoredPlan, save_plan
+from teraio_lightning.planner.parallel import describe_choice, seconds_the_other_way
 from teraio_lightning.planner.summary import summarise
+from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.planner.wear import (
     SPARING_UNDER_ALLOWANCE,
     SYSTEM_DRIVE,
@@ -20,6 +22,7 @@ from teraio_lightning.planner.wear import (
 )
 from teraio_lightning.tools.estimation.advice import Advice, Adviser, Change
 from teraio_lightning.tools.estimation.job import Job
+from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES
 from teraio_lightning.units import SECONDS_A_DAY, format_duration, format_size
 
 _HOPELESS = 0.25  # of ideal speed
@@ -54,6 +57,15 @@ class Estimate:
         return f"{describe(self)}\n{describe_advice(self)}"
 
     @cached_property
+    def _seconds_with_ddp(self) -> float:
+        job, machine = self._job, self._stored.plan.machine
+        trace = with_batches(job.trace, min(job.batches, DISTINCT_BATCHES + 1))
+        more = job.batches - len(trace.batch_starts)
+        return seconds_the_other_way(
+            trace, machine, job.devices, sharded=True, recompute=self._recompute, more_batches=more
+        )
+
+    @cached_property
     def _adviser(self) -> Adviser:
         seconds, machine = self.step_seconds if self.fits else inf, self._stored.plan.machine
         return Adviser(self._job, machine, self.demand, seconds, recompute=self._recompute)
@@ -81,7 +93,10 @@ def describe(result: Estimate) -> str:
         in_fp32, trace = result._job.precision != "bf16-true", result._stored.trace
         lines.append(describe_allowance(SYSTEM_DRIVE, lasts))
         lines.append(describe_remedies(trace, plan.machine, in_fp32=in_fp32, recompute=result._recompute))
-    shown = len(result._stored.trace.batch_starts)
+    shown, job = len(result._stored.trace.batch_starts), result._job
+    if job.devices > 1:
+        choice = describe_choice(job.devices, result.step_seconds, result._seconds_with_ddp, sharded=True)
+        lines.append(f"{choice[0].upper()}{choice[1:]}.")
     lines.append(
         "Simulated, for each GPU"
         + (f" and a step of {shown} batches:" if shown < result._job.batches else ":")
@@ -112,6 +127,9 @@ def as_json(result: Estimate, *, advise: bool) -> dict[str, Any]:
         "tokens": result._tokens,
         "training_seconds": rate and result._tokens / rate,
         "drive_life_days": result._endurance / written if written else None,
+        "step_seconds_with_ddp": result._seconds_with_ddp
+        if result._job.devices > 1 and result.fits
+        else None,
         "best_split": split and split._asdict(),
         "changes": [change._asdict() for change in changes],
     }

@@ -9,6 +9,7 @@ import torch
 from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.torch_private import flops_of, storage_of, tree_leaves
 
+GROUPED_MM = "aten._grouped_mm.default"
 _LAUNCH_SECONDS = 4e-6
 _ATTENTION_BACKWARD = 2.5  # times the forward pass, whose scores it computes again
 
@@ -28,8 +29,18 @@ GPUS = {
     "h100": Gpu(80 * 10**9, 42e12, 480e12, 2.5e12, 50e9),
     "h100-nvl": Gpu(94 * 10**9, 42e12, 480e12, 2.5e12, 50e9),
     "l40s": Gpu(48 * 10**9, 50e12, 220e12, 0.7e12, 24e9),
+    "rtx3060": Gpu(12 * 10**9, 8e12, 24e12, 0.3e12, 24e9),
+    "rtx3070": Gpu(8 * 10**9, 12e12, 38e12, 0.38e12, 24e9),
+    "rtx3080": Gpu(10 * 10**9, 18e12, 56e12, 0.65e12, 24e9),
     "rtx3090": Gpu(24 * 10**9, 22e12, 66e12, 0.8e12, 24e9),
+    "rtx4060": Gpu(8 * 10**9, 9e12, 28e12, 0.23e12, 12e9),
+    "rtx4060ti": Gpu(16 * 10**9, 13e12, 41e12, 0.24e12, 12e9),
+    "rtx4070": Gpu(12 * 10**9, 17e12, 55e12, 0.43e12, 24e9),
+    "rtx4080": Gpu(16 * 10**9, 29e12, 92e12, 0.6e12, 24e9),
     "rtx4090": Gpu(24 * 10**9, 50e12, 155e12, 0.85e12, 24e9),
+    "rtx5060ti": Gpu(16 * 10**9, 14e12, 44e12, 0.38e12, 24e9),
+    "rtx5070": Gpu(12 * 10**9, 19e12, 58e12, 0.57e12, 50e9),
+    "rtx5080": Gpu(16 * 10**9, 34e12, 105e12, 0.8e12, 50e9),
     "rtx5090": Gpu(32 * 10**9, 63e12, 195e12, 1.5e12, 50e9),
 }
 
@@ -45,11 +56,14 @@ def seconds_on(gpu: Gpu, op: Operator, args: Any, kwargs: Any, result: Any) -> f
     elif op.written and not outputs:
         outputs = _tensors([args[at] for at in op.written if at < len(args)])
     traffic = sum(min(tensor.nbytes, storage_of(tensor).nbytes()) for tensor in inputs + outputs)
-    flops = (
-        _attention_flops(op, args)
-        if "_scaled_dot_product" in op.name
-        else flops_of(op.func, args, kwargs, result)
-    )
+    if "_scaled_dot_product" in op.name:
+        flops = _attention_flops(op, args)
+    elif op.name == GROUPED_MM:  # however tokens are routed, each meets one expert's matrix
+        flops = (
+            2 * args[0].numel() * args[1].size(-1) / (len(args[0]) if args[0].dim() > args[1].dim() else 1)
+        )
+    else:
+        flops = flops_of(op.func, args, kwargs, result)
     rate = gpu.half_flops if inputs and inputs[0].element_size() <= 2 else gpu.fp32_flops
     return max(flops / rate, traffic / gpu.memory_bandwidth, _LAUNCH_SECONDS)
 

@@ -20,6 +20,7 @@ from teraio_lightning.gate.library import locked
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.planner.parallel import with_state_scaled
 from teraio_lightning.planner.trace import TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.runtime.early_update import EarlyUpdate
@@ -117,16 +118,10 @@ class _Recording(Callback):
 
 
 def _sharded(trace: Trace, module: LightningModule, devices: int) -> Trace:
-    """Communication is taken to hide behind compute."""
-    shard = [tensor.kind != "activations" for tensor in trace.tensors]
-    tensors = [
-        t._replace(size=t.size // devices) if ours else t
-        for t, ours in zip(trace.tensors, shard, strict=True)
-    ]
-    ops = (op._replace(seconds=op.seconds / devices) if op.updates else op for op in trace.ops)
+    trace = with_state_scaled(trace, 1 / devices)
     block = max((sum(p.nbytes for p in block.parameters()) for block in repeated_blocks(module)), default=0)
-    gathered = TensorRecord(block * _GATHERED_BLOCKS, "weights", "gathered blocks", movable=False)
-    return replace(trace, ops=tuple(ops), tensors=(*tensors, gathered), slices=())
+    gathered = TensorRecord(block * _GATHERED_BLOCKS, "activations", "gathered blocks", movable=False)
+    return replace(trace, tensors=(*trace.tensors, gathered))
 
 
 @contextmanager
