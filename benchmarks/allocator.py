@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from teraio_lightning import TeraIOStrategy
 from teraio_lightning.backends import cuda
 from teraio_lightning.memory.compaction import Compactor
-from teraio_lightning.tools.estimation.models import CausalLM
+from teraio_lightning.tools.estimation.models import Stepped, from_config
 from teraio_lightning.units import GIB, MIB
 
 BUDGET, STEPS, STEADY = 36 * GIB, 6, 3
@@ -34,9 +34,9 @@ WAYS = {
 }
 
 
-class Model(CausalLM):
+class Model(Stepped):
     def __init__(self, name: str) -> None:
-        super().__init__("llama3-8b")
+        super().__init__(from_config("llama3-8b").net, lambda net, x: net(x, labels=x, use_cache=False).loss)
         self.name, self.meta, self.steps = name, [self.net], list[tuple[int, int, int]]()
         del self.net
 

@@ -13,9 +13,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import torch
+
+from teraio_lightning.backends import open_device
 from teraio_lightning.backends.store import Store
 from teraio_lightning.libc import io_buffer
-from teraio_lightning.tools.doctor import default_device
 
 SIZE, COUNT, ROUNDS = 64 << 20, 16, 9
 
@@ -48,7 +50,7 @@ def raw(store: Store, direction: str, threads: int) -> float:
 
 
 def main(directory: str = "/var/tmp") -> None:
-    device = default_device()
+    device = open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     with closing(Store(device, [Path(directory)])) as store:
         storages = [device.allocate(SIZE).fill_(7) for _ in range(COUNT)]
         copies = [store.reserve_ssd(SIZE) for _ in storages]

@@ -32,11 +32,16 @@ def long_step(batches: int) -> dict[str, Any]:
 
 # A 24 GB card's default budget is 21 GiB.
 HOME = {"host_memory": "48GB"}  # the default tier of a PC with 60 GB free
+DRIVE = {"host_memory": 0, "max_ssd_writes": "unlimited"}
 LORA = Job("32b", 1, CARD_24, MIXED | CLIPPED, length=4096, steps=6, lora=True, options=HOME)
 CASES = {
     "flux-lora": replace(LORA, model="flux"),
     "flux-third-lora": replace(LORA, model="flux-third", budget=6 * GIB),
     "32b-lora": LORA,
+    # These three suit a machine with an 80 GB card for stock, and only 64 GiB of disk.
+    "8b-lora": replace(LORA, model="8b", budget=12 * GIB, length=2048),
+    "8b-lora-drive": replace(LORA, model="8b", budget=12 * GIB, length=2048, options={"host_memory": 0}),
+    "1b-drive": Job("1b", 4, 16 * GIB, ACCUMULATED, steps=6, options=DRIVE),
     "70b-lora": replace(LORA, model="70b", rows=2, steps=5),
     "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
     "400m-10g": Job("400m", 8, 10 * GIB, ACCUMULATED, steps=6),

@@ -16,9 +16,9 @@ import torch
 from algorithm1 import algorithm1
 from experiments import chosen
 from pace import simulated_seconds
-from teraio_lightning.devices.cuda_allocator import FRAGMENTATION
 
 from teraio_lightning import estimate
+from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine, Plan
 from teraio_lightning.planner.planner import make_plan

@@ -41,7 +41,9 @@ def patches_of(path: Path) -> torch.Tensor:
 
 
 with torch.no_grad():
-    text, pooled, text_places = pipeline.encode_prompt(options.prompt, max_sequence_length=options.prompt_length)
+    text, pooled, text_places = pipeline.encode_prompt(
+        options.prompt, max_sequence_length=options.prompt_length
+    )
     images = [patches_of(path) for path in sorted(options.images.iterdir())]
 side = torch.arange(options.size // pipeline.vae_scale_factor // 2, device=accelerator.device)
 places = {"txt_ids": text_places, "img_ids": torch.cartesian_prod(side[:1], side, side).float()}

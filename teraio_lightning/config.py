@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from teraio_lightning.errors import ConfigError
+from teraio_lightning.mounts import default_directory
 from teraio_lightning.units import MIB, SECONDS_A_DAY, parse_size
 
 Size = int | float | str
@@ -166,6 +167,7 @@ class TeraIOConfig(BaseModel, frozen=True):
             raise ConfigError(
                 'With offload_dirs="none" and host_memory=0, tensors have nowhere to go. Drop one.'
             )
+        parsed["offload_dirs"] = parsed.get("offload_dirs") or (default_directory(),)
         return cls.model_construct(**parsed)
 
     @property

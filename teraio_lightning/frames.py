@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 
@@ -25,3 +26,9 @@ def while_running(frame: FrameType) -> Callable[[], bool]:
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def modules_at_work() -> set[str]:
+    """Those with a call in progress on any thread, since a backward pass on a GPU has its own."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return {str(frame.f_globals.get("__name__")) for stack in stacks for frame, _ in stack}

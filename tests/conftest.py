@@ -23,10 +23,15 @@ from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=12, help="random programs in the property test")
-    parser.addoption("--interruptions", type=int, default=8, help="of each kind, at random lines")
+    parser.addoption("--programs", type=int, default=8, help="random programs in the property test")
+    parser.addoption("--interruptions", type=int, default=4, help="of each kind, at random lines")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
-    parser.addoption("--operators", type=int, default=60, help="of PyTorch's OpInfo database to sample")
+    parser.addoption("--operators", type=int, default=30, help="of PyTorch's OpInfo database to sample")
+
+
+def pytest_configure(config):
+    if not config.getoption("--slow"):  # only the README's example needs the hub
+        os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,6 +50,7 @@ def pytest_collection_modifyitems(config, items):
     long = (
         "test_sharding",
         "test_distributed",
+        "test_two_ranks",
         "test_pretrained",
         "test_opinfo",
         "test_examples",

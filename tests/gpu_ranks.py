@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from functools import cache, partial
 
 import lightning as L
 import torch
@@ -75,11 +76,16 @@ def fit(strategy, model, steps, callbacks=(), resume=None):
     return trainer
 
 
-def check(stock, ours, kind):
-    """Bits, allocator retries, reads against the plan, and a save after teardown that resumes."""
+@cache
+def weights_of_stock(kind):
+    stock = ModelParallelStrategy(2, 1, **GLOO) if kind is ShardsItself else DDPStrategy(**GLOO)
     fit(stock, model := kind(), STEPS + 1)
-    expected = [(p.to_local() if isinstance(p, DTensor) else p).detach().cpu() for p in model.parameters()]
-    del model, stock
+    return [(p.to_local() if isinstance(p, DTensor) else p).detach().cpu() for p in model.parameters()]
+
+
+def check(strategy, kind):
+    """Bits, allocator retries, reads against the plan, and a save after teardown that resumes."""
+    expected, ours = weights_of_stock(kind), partial(strategy, **OPTIONS)
     trainer = fit(ours(), kind(), STEPS, [watch := Watch(), allocator := Allocator()])
     trainer.save_checkpoint(path := f"{kind.__name__}-{trainer.strategy.strategy_name}")
     planned = sum(watch.session.stats.plan.prediction.ssd_read.values())
@@ -95,18 +101,21 @@ def check(stock, ours, kind):
 
 
 def ddp():
-    check(DDPStrategy(**GLOO), lambda: TeraIOStrategy(**OPTIONS), Wide)
+    check(TeraIOStrategy, Wide)
 
 
 def automatic():
-    check(DDPStrategy(**GLOO), lambda: TeraIOFSDPStrategy(**OPTIONS), Wide)
+    check(TeraIOFSDPStrategy, Wide)
 
 
 def fully_shard_by_hand():
-    check(ModelParallelStrategy(2, 1, **GLOO), lambda: TeraIOFSDPStrategy(**OPTIONS), ShardsItself)
+    check(TeraIOFSDPStrategy, ShardsItself)
 
 
 if __name__ == "__main__":
+    dist.init_process_group(
+        "gloo"
+    )  # Lightning would bind it to the card, and torch 2.11 cannot then split it
     for case in sys.argv[1:]:
         globals()[case]()
         print(f"passed {case}\n", end="", flush=True)

@@ -1,5 +1,6 @@
 """`teraio`, LightningCLI and Hydra."""
 
+import ctypes
 import json
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from support import MIB, Model, batches
 from transformers import LlamaConfig
 
 from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy
+from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.config import Share
 from teraio_lightning.tools import cli, doctor
 
@@ -44,9 +46,10 @@ def teraio(monkeypatch, capsys):
     return run
 
 
-def test_doctor(teraio):
+def test_doctor(teraio, monkeypatch):
     Path("file").touch()
-    output = teraio("doctor", "--seconds=0.3", "ssd", "file/ssd", "/dev/shm", status=1)
+    monkeypatch.setenv("LOGNAME", "ada")
+    output = teraio("doctor", "--seconds=0.3", "ada/ssd", "file/ssd", "/dev/shm", status=1)
     for expected in (
         "device: ",
         "file system: ",
@@ -55,8 +58,22 @@ def test_doctor(teraio):
         "transfers: ",
         "writable directory",
         "is in RAM",
+        "through RAM: the same bits",
+        "/ssd: the same bits",
     ):
         assert expected in output
+    assert "ada" not in output and "/USER/ssd" in output
+
+
+def test_doctor_notices_other_bits(teraio, monkeypatch):
+    def damage(storage, start, address, length):
+        download(None, storage, start, address, length)
+        ctypes.memset(address, 0, 4)
+
+    download = CpuDevice.download
+    monkeypatch.setattr(CpuDevice, "download", staticmethod(damage))
+    monkeypatch.setenv("TERAIO_OFFLOAD_DIRS", "none")
+    assert "through RAM: OTHER BITS" in teraio("doctor", status=1)
 
 
 def test_doctor_shows_a_drives_model_and_wear(monkeypatch):

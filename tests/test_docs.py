@@ -1,7 +1,9 @@
 """The manual refers only to what exists."""
 
 import re
+from importlib import import_module
 
+import pytest
 from support import ROOT
 
 from teraio_lightning.config import OPTIONS
@@ -32,3 +34,8 @@ def test_links_lead_somewhere():
                 page,
                 anchor,
             )
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/*.py")))
+def test_every_benchmark_can_be_imported(name):
+    assert import_module(name).__doc__

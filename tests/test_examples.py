@@ -57,10 +57,12 @@ def test_finetune_on_a_users_file(pretrained):
     )
 
 
+@pytest.mark.slow
 def test_lora(pretrained):
     assert OFFLOADED in run("lora.py", *pretrained, "--budget", "7MiB")
 
 
+@pytest.mark.slow
 def test_the_chunked_loss_example(pretrained, monkeypatch):
     small = ["--batch-size=2", "--accumulate=2", "--host-memory=0"]
     assert OFFLOADED in run("chunked_loss.py", *pretrained, *small, TERAIO_MEMORY_BUDGET="16MiB")
@@ -77,11 +79,13 @@ def test_fsdp():
     assert OFFLOADED in run("fsdp.py")
 
 
+@pytest.mark.slow
 def test_never_fits():
     output = run("never_fits.py", "--width=512", "--layers=2", "--budget=48MiB", "--steps=2")
     assert OFFLOADED in output and "step 4: loss" in output and len(losses(output)) == 4
 
 
+@pytest.mark.slow
 def test_llama3_70b(pretrained):
     small = {"TERAIO_MEMORY_BUDGET": "24MiB"}
     assert OFFLOADED in run("llama3_70b.py", *pretrained, "--drives", "a", "b", "--host-memory=8MiB", **small)
@@ -96,6 +100,7 @@ def last_read(metrics):
     )
 
 
+@pytest.mark.slow
 def test_hydra_multirun():
     run(
         "hydra_app.py",
@@ -121,6 +126,7 @@ def test_hydra_on_two_devices():
     assert OFFLOADED in output and "with 2 processes" in output
 
 
+@pytest.mark.slow
 def test_lightning_cli():
     run("cli.py", "fit", "--config", EXAMPLES / "cli.yaml", "--data.length=64")
     assert last_read(next(Path().rglob("metrics.csv"))) > 0 and Path("teraio-report.html").exists()

@@ -24,6 +24,7 @@ from teraio_lightning.units import MIB
 
 _SPAN, _THREADS = 32 * MIB, 4  # of the file, for each thread
 _SECONDS = 0.25  # for each of the three
+_SUSTAINED_SPAN = 4096 * MIB
 _SUSTAINED_TAIL = 0.1  # of the time spent writing, over which the rate is taken
 _CACHE_SECONDS = 7 * 24 * 3600
 
@@ -79,24 +80,24 @@ def measure(drive: Drive, block: int) -> Speed:
 def measure_sustained_writes(
     drive: Drive, block: int, seconds: float, on_progress: Callable[[float], object]
 ) -> float:
-    """Writes to ever new space, up to half of what is free: a drive's cache absorbs what is overwritten."""
+    """Goes round a bounded range, since WSL2's virtual disk overstates its free space and never shrinks."""
     buffer, count = io_buffer(block).view(), max(_SPAN * _THREADS // block, 1)
     buffer[:] = os.urandom(block)
-    regions: list[int] = []
-    ends, most = [time.perf_counter()], drive.free_space() // 2 // (block * count)
+    size = block * count
+    regions = max(min(_SUSTAINED_SPAN, drive.free_space() // 2) // size, 1)
+    start, ends = drive.take(regions * size), [time.perf_counter()]
     try:
         with ThreadPoolExecutor(_THREADS) as pool:
-            while not regions or (len(regions) < most and ends[-1] - ends[0] < seconds):
-                regions.append(region := drive.take(block * count))
-                list(pool.map(partial(drive.write, buffer), range(region, region + block * count, block)))
+            while len(ends) == 1 or ends[-1] - ends[0] < seconds:
+                region = start + len(ends) % regions * size
+                list(pool.map(partial(drive.write, buffer), range(region, region + size, block)))
                 ends.append(time.perf_counter())
                 on_progress(ends[-1] - ends[-2])
     finally:
-        for region in regions:
-            drive.extents.give_back(region, block * count)
+        drive.extents.give_back(start, regions * size)
         drive.shrink()
-    first = min(bisect(ends, ends[-1] - (ends[-1] - ends[0]) * _SUSTAINED_TAIL), len(regions) - 1)
-    return (len(regions) - first) * block * count / (ends[-1] - ends[first])
+    first = min(bisect(ends, ends[-1] - (ends[-1] - ends[0]) * _SUSTAINED_TAIL), len(ends) - 2)
+    return (len(ends) - 1 - first) * size / (ends[-1] - ends[first])
 
 
 def calibrate(

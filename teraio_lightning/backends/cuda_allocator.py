@@ -7,8 +7,9 @@ for the device and gives all free memory back. Only if that does not help either
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -68,14 +69,32 @@ class CachingAllocator:
         self._most_small = self._most_on_side_streams = 0
         self._old_peak = self._raw_stats()["reserved_bytes"]["small_pool"]["peak"]  # from before training
         self.check_free_memory()
+        self._reachable_at_first = self._reachable
 
     def _expand_segments(self) -> None:
         """One growing range of addresses lets free blocks merge. The user's own choice stands."""
         settings, expandable = allocator_settings()
         if not expandable and "expandable_segments" not in settings:
-            self._previous_settings, expandable = settings, True
+            self._previous_settings = settings
             set_allocator_settings(_with_expandable_segments(settings, True))
+            if not (expandable := self._can_expand()):
+                set_allocator_settings(_with_expandable_segments(settings, False))
         self.can_compact = expandable and not any(name in settings for name in _PLACEMENT_SETTINGS)
+
+    def _can_expand(self) -> bool:
+        """They need the driver's virtual memory calls, which fail on some WSL2 set-ups."""
+        try:
+            # A new stream has no segment yet. A full card says nothing about those calls.
+            with torch.cuda.stream(torch.cuda.Stream(self._index, -2)), suppress(torch.OutOfMemoryError):
+                new_storage(ALIGNMENT, torch.device("cuda", self._index))
+        except RuntimeError as error:
+            warnings.warn(
+                f"This driver cannot make expandable segments ({str(error).splitlines()[0]}). Training goes "
+                "on without them, and more slowly.",
+                stacklevel=2,
+            )
+            return False
+        return True
 
     def restore(self) -> None:
         torch.cuda.set_per_process_memory_fraction(self._previous_fraction, self._index)
@@ -98,6 +117,11 @@ class CachingAllocator:
         """Other processes and libraries may have taken some of the budget, or given it back."""
         free, _ = torch.cuda.mem_get_info(self._index)
         self._reachable = min(self._cap, free + self.stats().reserved)
+
+    def lost(self) -> int:
+        """What other programs have taken since training began, if that is more than a little."""
+        lost = self._reachable_at_first - self._reachable
+        return lost if lost > self._budget * FRAGMENTATION + 4 * _PAGE else 0
 
     def stats(self) -> AllocatorStats:
         stats = self._raw_stats()

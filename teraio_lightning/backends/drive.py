@@ -1,64 +1,25 @@
-"""One offload directory: a private, nameless file, and what is known of the file system under it."""
+"""One offload directory: a private, nameless file, and its space."""
 
 from __future__ import annotations
 
 import fcntl
 import os
 import shutil
+import struct
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from teraio_lightning import libc
 from teraio_lightning.backends.extents import Extents, gaps
 from teraio_lightning.errors import ConfigError
+from teraio_lightning.mounts import drawback
 from teraio_lightning.units import MIB, round_up
 
 _GROWTH = 64 * MIB
-_BLOCK_DEVICES = Path("/sys/class/block")
-_IN_RAM = {"tmpfs", "ramfs", "devtmpfs"}
-_ON_NETWORK = {"nfs", "nfs4", "cifs", "smb3", "9p", "ceph", "glusterfs", "lustre", "gpfs", "beegfs", "fuse"}
-
-
-def _mount_of(directory: Path) -> Any:
-    resolved = directory.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if resolved.is_relative_to(m.mountpoint)]
-    return max(reversed(mounts), key=lambda m: len(m.mountpoint), default=None)
-
-
-def file_system(directory: Path) -> str:
-    return str(mount.fstype) if (mount := _mount_of(directory)) else "unknown"
-
-
-def is_system_drive(directory: Path) -> bool:
-    """Whether it lies on a disk that also holds `/` or the user's home, in any partition or volume."""
-    if file_system(directory) in _IN_RAM:
-        return False
-    return not _disks_under(directory).isdisjoint(_disks_under(Path("/")) | _disks_under(Path.home()))
-
-
-def _disks_under(directory: Path) -> set[str]:
-    def disks(node: Path) -> set[str]:
-        if below := list(node.glob("slaves/*")):  # LVM, LUKS and RAID
-            return set().union(*map(disks, below))
-        return {(node.resolve().parent if (node / "partition").exists() else node).name}
-
-    mount = _mount_of(directory)
-    return disks(_BLOCK_DEVICES / Path(mount.device).resolve().name) if mount else set()
-
-
-def drawback(directory: Path) -> str | None:
-    """Why offloading to the directory would disappoint, if it would."""
-    kind = file_system(directory)
-    if kind in _IN_RAM:
-        return f"{directory} is in RAM ({kind}), so offloading there frees no host memory."
-    if kind.partition(".")[0] in _ON_NETWORK:
-        return f"{directory} is on a network file system ({kind}), which is likely to be slow."
-    return None
+_GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x800000  # as `chattr +C` uses them
 
 
 class Drive:
@@ -77,6 +38,11 @@ class Drive:
                 f"Cannot create an offload file in {directory}: {error.strerror}. "
                 "Set offload_dirs to a writable directory on an SSD, such as /var/tmp."
             ) from None
+        with suppress(
+            OSError
+        ):  # btrfs would buffer O_DIRECT writes unseen; other file systems refuse the flag
+            (flags,) = struct.unpack("i", fcntl.ioctl(self.fd, _GET_FLAGS, bytes(4)))
+            fcntl.ioctl(self.fd, _SET_FLAGS, struct.pack("i", flags | _NO_COPY_ON_WRITE))
         try:
             if while_named:
                 while_named(path)

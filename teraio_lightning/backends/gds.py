@@ -133,6 +133,8 @@ def open_file(directory: Path, device: Device) -> GdsFile:
     """A file that made a round trip with cuFile's POSIX fallback forbidden. Raises Unavailable otherwise."""
     if not isinstance(device, CudaDevice):
         raise Unavailable("training is not on a GPU")
+    if "GeForce" in torch.cuda.get_device_name(device.torch_device):
+        raise Unavailable("GeForce cards have none, so this is the right path for this card")
     try:
         driver = importlib.import_module("kvikio.cufile_driver")
         importlib.import_module("cuda.bindings.cufile")

@@ -66,7 +66,7 @@ class HostArena:
             ) from None
         self._pinning = ThreadPoolExecutor(1, "teraio pinning")
         self._slabs: list[Future[Callable[[], object]]] = []  # each gives what unpins it
-        self._refused = False
+        self.is_partly_unpinned = False
 
     @property
     def capacity(self) -> int:
@@ -134,12 +134,12 @@ class HostArena:
 
     def _pin(self, start: int) -> Callable[[], object]:
         try:
-            if not self._refused:
+            if not self.is_partly_unpinned:
                 return self._device.register(
                     self.memory, start, min(_SLAB, round_up(self.largest - start, PAGE))
                 )
         except OSError as error:
-            self._refused = True
+            self.is_partly_unpinned = True
             warnings.warn(
                 f"Only {format_size(start)} of the host tier is pinned: {error.strerror}. Transfers to the "
                 "rest are slower.",
@@ -148,7 +148,7 @@ class HostArena:
         return tuple
 
 
-def measure_host_link(device: Device, size: int) -> Speed:
+def measure_host_link(device: Device, size: int, *, pinned: bool = True) -> Speed:
     """Between host RAM and `size` bytes of device memory. Reads are uploads."""
     memory = Mapping(size)
     pieces = [(0, memory.address, size)] * _MEASURED_COPIES
@@ -166,5 +166,6 @@ def measure_host_link(device: Device, size: int) -> Speed:
     with ExitStack() as stack:
         storage = device.allocate(size)
         with suppress(OSError):  # then most of the tier is not pinned either
-            stack.callback(device.register(memory, 0, size))
+            if pinned:
+                stack.callback(device.register(memory, 0, size))
         return Speed._make(rate(to_host=way, beside=both) for both in (False, True) for way in (False, True))

@@ -194,6 +194,7 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
 
     @override
     def teardown(self) -> None:
+        self.on_validation_end()
         super().teardown()
         if self._layer_sync and not self._shards_itself and self._module.trainer.state.fn == "fit":
             self._layer_sync.revert(self._module)

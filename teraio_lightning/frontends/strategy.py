@@ -63,7 +63,7 @@ class OffloadingStrategy(ParallelStrategy):
             memory_budget: Device memory that training may use, per rank: bytes, "20GiB", or a share of
                 what is free, such as "80%". Default: 90%.
             offload_dirs: A directory, several, or a mapping from local rank to either. "none" offloads to
-                host RAM alone. Default: /var/tmp.
+                host RAM alone. Default: /var/tmp, or the user's cache if that is in RAM.
             host_memory: Size of the host RAM tier, per rank. Default: 80% of the free RAM, divided among
                 local ranks, on CUDA; none on CPU.
             ssd_bandwidth: Cap in bytes a second, in each direction, per rank. Default: none.

@@ -38,7 +38,8 @@ _HOW_TO_INSTALL = (
 def file_name() -> str:
     sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
     digest = hashlib.sha256(repr((sources, _FLAGS, torch.version.git_version)).encode()).hexdigest()
-    return f"gate-torch{torch.version.__version__}-{platform.machine()}-{digest[:12]}.so"
+    release = torch.version.__version__.partition("+")[0]  # its CPU and CUDA builds can share the binary
+    return f"gate-torch{release}-{platform.machine()}-{digest[:12]}.so"
 
 
 def find_or_build() -> Path:

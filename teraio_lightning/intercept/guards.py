@@ -86,16 +86,18 @@ class Guards:
         return original(tensor)
 
     def read(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """On a GPU these copy to the host with an operator first, which needs no guard."""
-        if not self._memory.device.reads_host:
+        """On a GPU these copy to the host with an operator first, except for `_write_file` in torch 2.11."""
+        if self._memory.device.reads_host:
+            return self._holding(args, partial(original, *args, **kwargs), writes=False, traced=False)
+        if original.__name__ != "_write_file":
             return original(*args, **kwargs)
-        return self._holding(args, partial(original, *args, **kwargs), writes=False, traced=False)
+        return original(args[0].cpu(), *args[1:], **kwargs)
 
     def write(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         return self._holding(args, partial(original, *args, **kwargs), writes=True)
 
     def replace_memory(self, original: Original, storage: Storage, *args: Any, **kwargs: Any) -> Any:
-        """Whoever resizes or shares a storage manages its memory from then on. It still counts."""
+        """A resized storage gets room like any other. One that is shared stays in memory from then on."""
         size = args[0] if original.__name__ == "resize_" and args else 0
         return self._exclusively(
             self._executor.replace_memory, storage, size, partial(original, storage, *args, **kwargs)

@@ -33,6 +33,7 @@ _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 # Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
 _CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 2
 _POLL_SECONDS = 0.0005
+_PATIENCE_SECONDS, _LOOK_SECONDS = 600, 1.0  # for another program to give the card's memory back
 
 _Result = TypeVar("_Result")
 
@@ -265,7 +266,8 @@ class MemoryManager:
             return
         budget, pinned = self.budget, self.pinned_bytes()
         self._note_full_host_tier(size)
-        unavoidable = shared.resident + size - pinned + budget.overhead
+        lost = self.device.allocator.lost() if self.device.allocator else 0  # which `ways_to_free` waits for
+        unavoidable = shared.resident + size - pinned + budget.overhead - lost
         if unavoidable > budget.total:
             budget.needed = max(budget.needed, unavoidable)
         elif unavoidable + pinned > budget.total * 1.1 and not self._warned:
@@ -400,6 +402,14 @@ class MemoryManager:
                 self._repack_inputs()
             yield
             wanted *= 2
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while allocator and allocator.lost() and time.monotonic() < deadline:
+            warnings.warn(
+                "Another program has taken GPU memory that this operator needs. Waiting.", stacklevel=2
+            )
+            unlocked(time.sleep, _LOOK_SECONDS)
+            self.forget_overhead(of_this_step=True)
+            yield
         self._note_full_host_tier(wanted)
         raise self.budget.out_of_memory(what, self.pinned_bytes())
 

@@ -25,6 +25,7 @@ class StorageRecord(Record):
     label: tuple[Kind, str] | None = None
     escaped = False  # an array or a pointer may change it unseen, at any time from now on
     exposures = 0  # the part of `version` that stands for such code getting access, and not for a write
+    stays_resizable = False  # its owner resizes it, as FSDP2 does, so it must not end as a mapping
     name = 0  # see `Address`
     skew = 0  # of the original address from PyTorch's alignment, since kernels may round by it
     due: float = inf  # when the plan next uses it

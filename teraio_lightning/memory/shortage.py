@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Mapping
 from math import prod
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from teraio_lightning.errors import BudgetError
+from teraio_lightning.frames import modules_at_work
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.torch_private import has_storage, parts_of, storage_of, tree_leaves
@@ -107,9 +107,10 @@ class Shortage(NamedTuple):
 
 
 def _how_to_chunk_the_loss() -> str:
-    if "trl" in sys.modules:
+    callers = modules_at_work()
+    if any(name.startswith("trl.") for name in callers):
         return "TRL 1.21 does that by itself in SFTTrainer, and older releases with use_liger_kernel=True"
-    if "transformers.trainer" in sys.modules:
+    if "transformers.trainer" in callers:
         return "set use_liger_kernel=True in TrainingArguments"
     return 'see "A chunked loss" in docs/sizing.md'
 

@@ -169,7 +169,7 @@ class Teardown:
     def _write_out(self, records: list[StorageRecord]) -> list[StorageRecord]:
         """Returns those that are now on the SSD, or in the host tier if there is none. The rest stay."""
         memory, residency, has_drive = self._memory, self._residency, bool(self._memory.store.files)
-        records = [record for record in records if record.offloadable and not record.pins]
+        records = [r for r in records if r.offloadable and not (r.pins or r.stays_resizable)]
         if (size := sum(record.size for record in records)) > GIB * memory.device.reads_host and has_drive:
             self._log(
                 f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "

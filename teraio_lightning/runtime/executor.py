@@ -201,7 +201,8 @@ class Executor:
             self._device.record_streams(storage)
         result = self.memory.retrying(action, "Resizing a storage")
         native.forget(record.key)
-        (reborn := self._registry.track(storage)).offloadable &= bool(growth)
+        (reborn := self._registry.track(storage)).offloadable &= bool(growth)  # shared memory must stay
+        reborn.stays_resizable = True
         self.finish_python_call(call, [reborn], tuple)
         return result
 

@@ -84,4 +84,7 @@ class PlanMaker:
         size = min(memory.device.chunk_size, round_up(int(self._budget.total * SLICE) + 1, MIB))
         memory.try_to_make_room(size)
         memory.before_allocation(size)
-        return memory.retrying(partial(measure_host_link, memory.device, size), "Measuring the link")
+        measure = partial(
+            measure_host_link, memory.device, size, pinned=not memory.store.host.is_partly_unpinned
+        )
+        return memory.retrying(measure, "Measuring the link")

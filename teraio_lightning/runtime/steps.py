@@ -145,7 +145,9 @@ class Steps:
 
     def end_evaluation(self) -> None:
         self._end_batch()
-        if (plan := self._controller.end_evaluation_batch()) and not self._training.steps:
+        if (plan := self._controller.end_evaluation_batch()) and not (
+            self._training.steps or self._optimizers
+        ):
             self.inference_plan = plan
             self._log("\n  ".join(["inference planned", *summarise(plan, self._memory.budget.total)]))
 

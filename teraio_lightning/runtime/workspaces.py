@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from teraio_lightning.backends.cuda_allocator import LARGEST_SMALL_BLOCK
+from teraio_lightning.gate.library import unseen
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.runtime.call import Call
@@ -48,10 +51,35 @@ class Workspaces:
             workspace = memory.try_to_make_room(growth + workspace) - growth
         if growth + workspace > LARGEST_SMALL_BLOCK:
             memory.before_allocation(growth + max(workspace, 0))
+        if is_new and op.hides_oom and not (op.written or torch.backends.cudnn.benchmark):
+            self._rehearse(call)
         if op.builtin and (op.random or not op.repeatable):
             call.undo = self._undoing(call, is_new)
         if is_new or op.hides_oom:
             self.start_measuring(call)
+
+    def _rehearse(self, call: Call) -> None:
+        """Frees memory until a convolution runs without being refused any.
+
+        Refused its workspace, cuDNN settles for an algorithm that rounds otherwise, and PyTorch remembers
+        that choice for the thread. So each attempt has a thread of its own, and its result is thrown away.
+        """
+        (args, kwargs), stream = call.arguments, torch.cuda.current_stream(self._device.torch_device)
+
+        def attempt() -> None:
+            with torch.cuda.stream(stream), torch.inference_mode(), suppress(torch.OutOfMemoryError):
+                call.op.kernel(*args, **kwargs)
+
+        ways = self._memory.ways_to_free(
+            f"cuDNN's usual algorithm for {call.op.name} (torch.backends.cudnn.benchmark allows others)"
+        )
+        while True:
+            refusals = self._allocator.stats().ooms
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(unseen, attempt).result()
+            if self._allocator.stats().ooms == refusals:
+                return
+            next(ways)
 
     def start_measuring(self, call: Call) -> None:
         call.counters = self._allocator.stats()

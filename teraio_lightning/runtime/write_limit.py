@@ -10,11 +10,11 @@ from types import FrameType
 
 import torch
 
-from teraio_lightning.backends.drive import is_system_drive
 from teraio_lightning.backends.store import Store
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frames import package_of
+from teraio_lightning.mounts import is_system_drive
 from teraio_lightning.planner import wear
 from teraio_lightning.planner.measurement import STALL
 from teraio_lightning.planner.plan import Plan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -82,12 +83,14 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     command.set_defaults(run=_run)
 
-    command = commands.add_parser("doctor", help="show the device, the drives and whether GDS works")
+    command = commands.add_parser(
+        "doctor", help="measure this machine, and check that training on it has stock's bits"
+    )
     command.add_argument(
         "directories", nargs="*", metavar="DIR", help="default: where training would offload"
     )
     command.add_argument(
-        "--seconds", type=float, default=30.0, help="of sustained writing to each (default: 30)"
+        "--seconds", type=float, default=10.0, help="of sustained writing to each (default: 10)"
     )
     command.set_defaults(run=_doctor)
 
@@ -174,15 +177,10 @@ def _doctor(directories: list[str], seconds: float) -> int:
     chosen = TeraIOConfig.from_options(offload_dirs=directories or None).offload_dirs
     chosen = () if chosen == "none" else chosen
     paths = [path for paths in chosen.values() for path in paths] if isinstance(chosen, dict) else chosen
-    device, status = doctor.default_device(), 0
-    print(*doctor.describe_machine(device), sep="\n")
-    for path in dict.fromkeys(paths):
-        try:
-            for line in doctor.describe_directory(path, device, seconds):
-                print(line, flush=True)
-        except (ConfigError, OSError) as error:
-            print(f"{path}: {error}")
-            status = 1
+    status = 0
+    for line, is_good in doctor.examine(list(dict.fromkeys(paths)), seconds):
+        print(line, flush=True)
+        status |= not is_good
     return status
 
 
@@ -191,6 +189,8 @@ def _estimate(save: Path | None, advise: bool, **options: Any) -> int:
     from teraio_lightning.tools.estimation.estimate import estimate
     from teraio_lightning.tools.estimation.result import as_json, describe, describe_advice
 
+    gc.freeze()  # or each collection during tracing would walk all that was imported
+    gc.set_threshold(50_000)
     if save:
         check_writable(save.expanduser())
     wants_json, result = options.pop("json"), estimate(**options)
@@ -199,8 +199,8 @@ def _estimate(save: Path | None, advise: bool, **options: Any) -> int:
     print(
         json.dumps(as_json(result, advise=advise), indent=2) if wants_json else describe(result), flush=True
     )
-    if advise and not wants_json:
-        print(describe_advice(result))
+    if advise and not wants_json and (advice := describe_advice(result)):
+        print(advice)
     return 0
 
 

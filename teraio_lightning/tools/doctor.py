@@ -1,9 +1,12 @@
-"""`teraio doctor`: what this machine offers for offloading."""
+"""`teraio doctor`: what this machine offers for offloading, and whether training on it has stock's bits."""
 
 from __future__ import annotations
 
+import getpass
 import json
 import os
+import platform
+import re
 import subprocess
 import warnings
 from collections.abc import Iterator
@@ -15,22 +18,51 @@ import torch
 from teraio_lightning.backends import Device, open_device
 from teraio_lightning.backends.calibration import calibrate, measure_sustained_writes
 from teraio_lightning.backends.cpu import free_host_memory
-from teraio_lightning.backends.drive import file_system
+from teraio_lightning.backends.host import measure_host_link
 from teraio_lightning.backends.store import Store
+from teraio_lightning.errors import ConfigError
+from teraio_lightning.mounts import file_system
 from teraio_lightning.tools.progress import progress_bar
+from teraio_lightning.tools.proof import prove
 from teraio_lightning.units import format_size
 
 _NVME_DATA_UNIT = 512_000
 
 
-def default_device() -> Device:
-    return open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+def examine(directories: list[Path], seconds: float) -> Iterator[tuple[str, bool]]:
+    """Lines that are fit for a public bug report, each with whether it is good news."""
+    for line, is_good in _examine(directories, seconds):
+        line = line.replace(home, "~") if len(home := str(Path.home())) > 1 else line
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            line = re.sub(rf"(?<![^\W_]){re.escape(getpass.getuser())}(?![^\W_])", "USER", line)
+        yield line, is_good
+
+
+def _examine(directories: list[Path], seconds: float) -> Iterator[tuple[str, bool]]:
+    device, usable = open_device(torch.device("cuda" if torch.cuda.is_available() else "cpu")), []
+    yield from ((line, True) for line in describe_machine(device))
+    for directory in directories:
+        try:
+            yield from ((line, True) for line in describe_directory(directory, device, seconds))
+            usable.append(directory)
+        except (ConfigError, OSError) as error:
+            yield f"{directory}: {error}", False
+    yield "training a small model with and without offloading:", True
+    with warnings.catch_warnings(record=True, action="default") as problems:
+        yield from prove(device.torch_device.type, usable)
+    ours = (str(problem.message) for problem in problems or () if "teraio_lightning" in problem.filename)
+    yield from ((f"  warning: {message}", True) for message in dict.fromkeys(ours))
 
 
 def describe_machine(device: Device) -> Iterator[str]:
+    yield f"system: Linux {platform.release()}, Python {platform.python_version()}, torch {torch.__version__}"
     yield f"device: {device.describe()}, {format_size(device.free_memory(1))} free"
     yield f"host RAM: {format_size(free_host_memory())} free"
-    yield f"torch: {torch.__version__}"
+    for kind in () if device.reads_host else ("pinned", "unpinned"):
+        up, down, *both = map(
+            format_size, measure_host_link(device, device.chunk_size, pinned=kind == "pinned")
+        )
+        yield f"link to {kind} RAM: up {up}/s, down {down}/s; together {both[0]}/s and {both[1]}/s"
 
 
 def describe_directory(directory: Path, device: Device, seconds: float) -> Iterator[str]:

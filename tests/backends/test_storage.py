@@ -15,13 +15,16 @@ import pytest
 import torch
 from support import KIB, MIB
 
+from teraio_lightning import ConfigError
 from teraio_lightning.backends import calibration
 from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.cpu import CpuDevice
-from teraio_lightning.backends.drive import is_system_drive
+from teraio_lightning.backends.drive import Drive
 from teraio_lightning.backends.extents import Extents
 from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, ThreadedTransfer, Throttle
 from teraio_lightning.backends.store import Store
+from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.mounts import is_system_drive
 
 
 def random_storage(size):
@@ -159,13 +162,13 @@ def test_the_sustained_rate_is_that_after_the_write_cache(monkeypatch):
     class CachedDrive:
         """Writes 2 GB/s for 10 GiB, then a quarter of that, by a clock of its own."""
 
-        now = written = 0
+        now = written = reach = 0
         extents = SimpleNamespace(give_back=lambda *_: None)
         lock = threading.Lock()
 
         def write(self, buffer, offset):
             with self.lock:
-                self.written += len(buffer)
+                self.written, self.reach = self.written + len(buffer), max(self.reach, offset)
                 self.now += len(buffer) / (2e9 if self.written < 10 << 30 else 5e8)
 
         take, free_space, shrink = (lambda *_: 0), (lambda _: 1 << 40), (lambda _: None)
@@ -173,6 +176,37 @@ def test_the_sustained_rate_is_that_after_the_write_cache(monkeypatch):
     drive = CachedDrive()
     monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: drive.now))
     assert calibration.measure_sustained_writes(drive, 16 * MIB, 30, str) == pytest.approx(5e8)
+    assert drive.written > 20 << 30 and drive.reach < 4 << 30  # WSL2's virtual disk would never shrink again
+
+
+def test_offload_files_are_not_copied_on_write(monkeypatch):
+    """As on btrfs, where the flag must be set while the file is empty."""
+    set_flags = []
+
+    def ioctl(descriptor, request, argument):
+        if request == 0x40086602:
+            set_flags.append((os.fstat(descriptor).st_size, int.from_bytes(argument, "little")))
+        return (0x40).to_bytes(4, "little")
+
+    monkeypatch.setattr("fcntl.ioctl", ioctl)
+    Drive(Path("ssd")).close()
+    assert set_flags == [(0, 0x800040)]
+
+
+def test_the_default_directory_is_never_in_ram(monkeypatch):
+    def mount(at, device, kind):
+        mounts.append(SimpleNamespace(mountpoint=at, device=device, fstype=kind))
+
+    mounts, cache = [], Path(os.environ["XDG_CACHE_HOME"])
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    mount("/", "/dev/sda1", "ext4")
+    assert TeraIOConfig.from_options().directories(0) == (Path("/var/tmp"),)
+    mount("/var/tmp", "tmpfs", "tmpfs")
+    assert TeraIOConfig.from_options().directories(0) == (cache / "teraio/offload",)
+    mount(str(cache), "/dev/zram0", "ext4")
+    with pytest.raises(ConfigError, match="both in RAM"):
+        TeraIOConfig.from_options()
+    assert TeraIOConfig.from_options(offload_dirs="none").directories(0) == ()
 
 
 def test_the_systems_drive_is_known_in_any_partition_or_volume(monkeypatch, tmp_path):
@@ -188,7 +222,7 @@ def test_the_systems_drive_is_known_in_any_partition_or_volume(monkeypatch, tmp_
         SimpleNamespace(mountpoint=at, device=f"/nodes/{name}", fstype="ext4") for at, name in devices.items()
     ]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
-    monkeypatch.setattr("teraio_lightning.backends.drive._BLOCK_DEVICES", tmp_path)
+    monkeypatch.setattr("teraio_lightning.mounts._BLOCK_DEVICES", tmp_path)
     assert [is_system_drive(Path(path)) for path in ("/var/tmp", "/scratch/a", "/data/a")] == [
         True,
         True,

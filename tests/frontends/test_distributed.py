@@ -11,6 +11,7 @@ def test_ddp():
     with_lightning("ddp", "ddp_options", "shared_drive")
 
 
+@pytest.mark.slow
 def test_ddp_under_spawn():
     with_lightning("spawn", ranks=1)
 
@@ -45,6 +46,7 @@ def test_fsdp_and_its_checkpoints_on_this_and_another_world_size():
     with_lightning("fsdp_resume", devices=1)
 
 
+@pytest.mark.slow
 def test_a_failing_rank_ends_the_job_with_its_error():
     done = run_python(SCRIPT, "cpu", "one_rank_fails", check=False, timeout=200, **loopback())
     assert done.returncode and "rank 1 has had enough" in done.stderr

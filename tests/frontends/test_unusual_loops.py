@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from support import ACCELERATOR, Net, batches, compare_loop, loss_of
+from support import ACCELERATOR, TIGHT, Net, batches, compare_loop, loss_of
+
+from teraio_lightning import offload
 
 pytestmark = pytest.mark.any_device
 
@@ -46,3 +48,17 @@ def test_gradients_from_torch_func(with_optimizer):
 
     stats, _ = compare_loop(loop)
     assert stats.steps == 5 and stats.planned
+
+
+def test_the_summary_counts_generation_between_steps(capsys):
+    net = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(ACCELERATOR)
+    optimizer, x = torch.optim.SGD(net.parameters()), torch.ones(256, device=ACCELERATOR)
+    with offload(offload_dirs="ssd", **TIGHT):
+        for _ in range(6):
+            with torch.no_grad():
+                for _ in range(4):
+                    net(x)
+            net(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert "s with the generation, evaluation and data loading" in capsys.readouterr().err

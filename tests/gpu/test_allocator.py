@@ -3,6 +3,7 @@
 import copy
 import csv
 import random
+import threading
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -181,15 +182,16 @@ def counting(count, workspace):
 
 
 def settling(x, workspace):
-    """Like cuDNN, it does without a workspace that it cannot have, and rounds otherwise."""
+    """Like cuDNN, it does without a workspace that it cannot have, and its thread goes on doing so."""
 
     def kernel(x, *_):
         try:
             take(workspace)
         except torch.OutOfMemoryError:
-            return x + 2
-        return x + 1
+            thread.has_settled = True
+        return x + 1 + hasattr(thread, "has_settled")
 
+    thread = threading.local()
     with as_kernel("cudnn_convolution", kernel):
         return torch.cudnn_convolution(x, x, [0], [1], [1], 1, False, False, False)
 
@@ -279,9 +281,12 @@ def test_an_operator_that_would_hide_an_oom_gets_room():
         assert refusals()[0] == 0
 
 
-def test_a_hidden_oom_is_not_silent():
-    with offloading(), pytest.warns(UserWarning, match="last bits"):
-        settling(filled(1), BUDGET)
+def test_a_convolution_is_repeated_until_it_has_its_workspace():
+    with offloading():
+        kept = fill_the_budget()
+        assert holds(settling(filled(2), 180 * MIB), 1) and holds(kept[0], 0)
+        with pytest.raises(BudgetError, match="usual algorithm"):
+            settling(filled(3), BUDGET)
 
 
 def test_blocks_that_await_another_stream_count():

@@ -3,10 +3,12 @@
 import json
 import re
 
+import pytest
 from launching import loopback
 from support import MIB, ROOT, run_python
 
 
+@pytest.mark.slow
 def test_at_a_tiny_size():
     job = {"model": "tiny", "rows": 1, "length": 16, "steps": 4, "budget": 400 * MIB, "trainer": {}}
     table = run_python(

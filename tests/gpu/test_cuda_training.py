@@ -20,7 +20,7 @@ def test_tiers(tiers):
     assert compare_on_gpu(delayed_model, options=tiers).steps[-1].planned
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.slow)])
 def test_precision_with_accumulation_and_clipping(precision):
     settings = {"precision": precision, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
     compare_on_gpu(delayed_model, DATA(8), **settings)
@@ -31,6 +31,7 @@ def test_changing_lengths():
     compare_on_gpu(partial(delayed_model, optimizer=fused), DATA(length=[32, 40, 16, 50, 24, 20]), steady=1)
 
 
+@pytest.mark.slow
 def test_weights_that_are_on_the_gpu_before_fit_count_once():
     def used(make_model):
         return compare_on_gpu(make_model, DATA(4), steady=1).allocator[-1].allocated

@@ -23,7 +23,10 @@ def test_from_pretrained_beyond_the_budget():
 
     config = LlamaConfig(hidden_size=768, intermediate_size=2048, num_hidden_layers=8, vocab_size=256)
     LlamaForCausalLM(config).save_pretrained("model")
-    compare_on_gpu(Pretrained, DATA(2, length=4), options={"memory_budget": 200 * MIB}, steady=0)
+    options = {"memory_budget": 200 * MIB}
+    compare_on_gpu(
+        Pretrained, DATA(2, length=4), options=options, steady=0, ooms=2
+    )  # both steps are unplanned
 
 
 @pytest.mark.slow

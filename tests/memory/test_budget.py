@@ -102,3 +102,31 @@ def test_the_error_comes_in_the_first_forward_pass_and_its_advice_works():
     with pytest.raises(BudgetError, match=r"net\.blocks.*A chunked loss") as caught:
         fit(128, "14MiB")  # which ends long before the logits
     assert int(re.search(r'memory_budget="(\d+)MiB"', str(caught.value))[1]) > 3 * 128 * 48 * 32_000 * 4 / MIB
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("caller", "switch"), [("trl.trainer", "SFTTrainer"), ("transformers.trainer", "use_liger")]
+)
+def test_wide_logits_are_met_with_the_switch_of_the_library_that_trains(caller, switch):
+    names = {"__name__": caller, "torch": torch}
+    with (
+        open_session(memory_budget=8 * MIB) as session,
+        pytest.raises(BudgetError, match=switch),
+        session.microbatch(None),
+    ):
+        exec("torch.ones(128, 8) @ torch.ones(8, 32_000)", names)
+
+
+def test_the_budget_that_is_advised_for_a_load_is_enough():
+    def load(budget):
+        with open_session(memory_budget=budget) as session:
+            torch.nn.Embedding(1 << 13, 1024).to(ACCELERATOR)(
+                torch.arange(8, device=ACCELERATOR)
+            ).sum().backward()
+            session.check_budget()
+
+    with pytest.raises(BudgetError) as caught:
+        load(4 * MIB)
+    assert "batches" not in str(caught.value)
+    load(re.search(r'memory_budget="(\w+)"', str(caught.value))[1])

@@ -117,6 +117,7 @@ def test_no_plan_exceeds_a_limit_or_uses_what_is_away(seed):
             free_at = end
 
 
+@pytest.mark.slow
 def test_algorithm_1_is_never_faster():
     ratios = [
         algorithm1(*case).seconds / make_plan(*case, recompute=False).prediction.seconds

@@ -43,6 +43,9 @@ _LARGEST_REAL_TENSOR = MIB
 # On the CPU, autocast and fused attention need no driver.
 _CPU = torch.device("cpu")
 
+# Each call's results and seconds. Advice traces the same model several times.
+_known: dict[Gpu, dict[object, tuple[Any, float]]] = {}
+
 _Module = TypeVar("_Module", bound=torch.nn.Module)
 
 
@@ -84,6 +87,15 @@ def _has_fakes(value: Any) -> bool:
     return isinstance(value, (list, tuple)) and any(map(_has_fakes, value))
 
 
+def _is_meta(value: Any) -> bool:
+    """Loaders build a model on that device first, which costs nothing as it is."""
+    return (
+        value.is_meta
+        if isinstance(value, Tensor)
+        else isinstance(value, torch.device) and value.type == "meta"
+    )
+
+
 class _Clock(CpuDevice):
     """Owns the simulated time."""
 
@@ -99,7 +111,7 @@ class FakeExecutor(Executor):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._clock = gpu, _Clock()
         self._mode = FakeTensorMode()
-        self._known: dict[object, tuple[Any, float]] = {}  # each call's results and seconds
+        self._known = _known.setdefault(gpu, {})
         super().__init__(MemoryManager(Store(self._clock, ()), UNLIMITED, MIB))
         shared.simulated = True
 
@@ -107,11 +119,11 @@ class FakeExecutor(Executor):
         super().acquire(call, 0)
         op, (args, kwargs) = call.op, call.arguments
         values = (*args, *kwargs.values())
-        if not op.builtin or torch.Tag.inplace_view in op.func.tags:
+        if not op.builtin or torch.Tag.inplace_view in op.func.tags or any(map(_is_meta, values)):
             return
         if not _has_fakes(values) and (forecast(op, args, kwargs, _CPU) or 0) < _LARGEST_REAL_TENSOR:
             return
-        key = op, _map(_Layout.of, Tensor, values, tuple), *kwargs
+        key = op.name, _map(_Layout.of, Tensor, values, tuple), *kwargs
         if key not in self._known:
             self._known[key] = self._work_out(op, args, kwargs)
         layouts, seconds = self._known[key]

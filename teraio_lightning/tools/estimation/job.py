@@ -13,7 +13,7 @@ from teraio_lightning.planner.parallel import with_state_scaled
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.tools.estimation.models import Setup, from_config
 from teraio_lightning.tools.estimation.roofline import Gpu
-from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES, trace_module
+from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES, quiet, trace_module
 from teraio_lightning.torch_private import tree_leaves
 
 
@@ -48,9 +48,11 @@ class Job:
         """Of a step with at most `DISTINCT_BATCHES`, unless it is a script's."""
         if isinstance(self.model, Trace):
             return self.model if self.devices == 1 else with_state_scaled(self.model, 1 / self.devices)
-        half = self.precision != "32-true"
+        with quiet():
+            half = self.precision != "32-true"
+            module = from_config(self.model, self.setup, half=half) if self.is_config else self.model
         trace = trace_module(
-            from_config(self.model, self.setup, half=half) if self.is_config else self.model,
+            module,
             self.batch,
             self.gpu,
             budget=self.budget,

@@ -25,7 +25,7 @@ from teraio_lightning.tools.estimation.job import Job
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES
 from teraio_lightning.units import SECONDS_A_DAY, format_duration, format_size
 
-_HOPELESS = 0.25  # of ideal speed
+_HOPELESS, _FAST = 0.25, 0.9  # of ideal speed
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,10 @@ class Estimate:
         return Adviser(self._job, machine, self.demand, seconds, recompute=self._recompute)
 
     @cached_property
-    def _advice(self) -> Advice:
-        return self._adviser.advise()
+    def _advice(self) -> Advice | None:
+        """Each other set-up takes seconds to trace, which a job that is already fast has no need of."""
+        is_fast = self.fits and self.share_of_ideal >= _FAST and self.terabytes_written_a_day < 1
+        return None if is_fast else self._adviser.advise()
 
 
 def describe(result: Estimate) -> str:
@@ -105,6 +107,8 @@ def describe(result: Estimate) -> str:
 
 
 def describe_advice(result: Estimate) -> str:
+    if result._advice is None:
+        return "Offloading costs this job little, so no other set-up was tried."
     split, changes = result._advice
     lines = [f"Best split: {split.change}: {_gain(split)}."] if split else []
     if not split and result.fits and result._job.is_config:
@@ -121,7 +125,7 @@ def describe_advice(result: Estimate) -> str:
 
 def as_json(result: Estimate, *, advise: bool) -> dict[str, Any]:
     rate, written = result.tokens_per_second, result.terabytes_written_a_day
-    split, changes = result._advice if advise else (None, [])
+    split, changes = (advise and result._advice) or (None, [])
     return {name: value for name, value in vars(result).items() if not name.startswith("_")} | {
         "hopeless": result.fits and result.share_of_ideal < _HOPELESS,
         "tokens": result._tokens,

@@ -44,7 +44,7 @@ def trace_module(
     **settings: Any,
 ) -> Trace:
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
-    with _quiet(), torch.random.fork_rng(devices=[]), simulating(gpu) as executor, ExitStack() as stack:
+    with quiet(), torch.random.fork_rng(devices=[]), simulating(gpu) as executor, ExitStack() as stack:
         shared.slice_size = int(budget * SLICE) * devices
         module, traced = executor.copy_of(module), min(batches, DISTINCT_BATCHES)
         recording = _Recording(executor, traced, reuse_casts=devices == 1)
@@ -125,8 +125,8 @@ def _sharded(trace: Trace, module: LightningModule, devices: int) -> Trace:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """What Lightning says about this Trainer would be about the wrong machine."""
+def quiet() -> Iterator[None]:
+    """What libraries say about this Trainer and model would be about the wrong machine."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
