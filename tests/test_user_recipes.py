@@ -41,7 +41,7 @@ def compare_script(monkeypatch, script, *arguments, budget):
         options = {"memory_budget": budget, "min_tensor_size": "8KiB", "offload_dirs": "ssd"}
         try:
             with offload(**options) if side == "ours" else nullcontext() as run:
-                runpy.run_path(ROOT / "examples" / script, run_name="__main__")
+                runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
         adapters.append(load_file(next(Path(side).glob("*.safetensors"))))
