@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from math import inf
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ _LONGEST_SHARED_GAP = 1e-3
 _SHORTEST_OP = 1e-6
 _UNTIMED_OPS = 4096  # bounds the device events that are alive at once
 _LAUNCH_SECONDS = 1e-5  # of the host, for one kernel and the fast path
+# Taken off for a full garbage collection. Timing it would take a Python callback, in which the exception of
+# a signal handler is lost.
+_COLLECTION_SECONDS = 1.0
 
 
 class Stamps(NamedTuple):
@@ -31,23 +35,29 @@ class OperatorTimer:
     """Owns the stamps that have not been read yet, and a model of the host running ahead of the device.
 
     An operator's time includes the gap after it, in which kernels that are no operators may run.
+
+    Recording makes enough objects to set off a full garbage collection, which takes half a second beside a
+    large model. That time is left out, or the plan would count on hiding transfers behind one operator.
     """
 
     def __init__(self, device: Device, *, distributed: bool) -> None:
         self._device, self._longest_gap = device, _LONGEST_SHARED_GAP if distributed else inf
-        self._unread: deque[tuple[Stamps, bool]] = deque()  # and whether the gap before it counts
+        # With each: whether the gap before it counts, and what to take off it and the gaps around it.
+        self._unread: deque[tuple[Stamps, bool, float]] = deque()
         self._paused = True
         self._seconds: list[float] = []
         self.launches: list[float] = []  # the host's seconds for each operator, if it runs ahead
         self._launched = 0.0
         self._finished = deque([0.0], LAUNCH_QUEUE)
+        self._collections = _full_collections()
 
     def pause(self) -> None:
         """The time until the next operator is not the step's own."""
         self._paused = True
 
     def add(self, stamps: Stamps) -> None:
-        self._unread.append((stamps, not self._paused))
+        before, self._collections = self._collections, _full_collections()
+        self._unread.append((stamps, not self._paused, (self._collections - before) * _COLLECTION_SECONDS))
         self._paused = False
         if len(self._unread) > _UNTIMED_OPS:
             self._read_one()
@@ -58,17 +68,25 @@ class OperatorTimer:
         return self._seconds
 
     def _read_one(self) -> None:
-        between, (stamps, counts) = self._device.seconds_between, self._unread.popleft()
-        seconds = max(between(stamps.start, stamps.end), _SHORTEST_OP)
+        between, (stamps, counts, collected) = self._device.seconds_between, self._unread.popleft()
+        seconds = max(between(stamps.start, stamps.end) - collected, _SHORTEST_OP)
         if stamps.synchronised and stamps.behind_copies:  # what `item` and its like waited for was ours
             seconds = min(seconds, _LAUNCH_SECONDS)
         if self._unread and self._unread[0][1]:
-            seconds += min(between(stamps.end, self._unread[0][0].arrival), self._longest_gap)
+            following, _, collected_next = self._unread[0]
+            seconds += self._gap(between(stamps.end, following.arrival) - collected - collected_next)
         if self._device.runs_ahead:
-            gap = min(stamps.host_gap, self._longest_gap) if counts else 0.0
+            gap = self._gap(stamps.host_gap - collected) if counts else 0.0
             self.launches.append(gap + _LAUNCH_SECONDS)
             self._launched = max(self._launched + self.launches[-1], self._finished[0])
             seconds += max(self._launched - self._finished[-1], 0)
             self._finished.append(self._finished[-1] + seconds)
             self._launched = self._finished[-1] if stamps.synchronised else self._launched
         self._seconds.append(seconds)
+
+    def _gap(self, seconds: float) -> float:
+        return min(max(seconds, 0.0), self._longest_gap)
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])

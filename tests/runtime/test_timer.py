@@ -1,9 +1,18 @@
 """Operator times on a device that runs behind the host. Stamps are plain numbers here."""
 
+import gc
+
 import pytest
 
 from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.runtime.timer import OperatorTimer, Stamps
+
+
+@pytest.fixture(autouse=True)
+def _no_collections_unasked():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 class RunsAhead(CpuDevice):
@@ -29,3 +38,14 @@ def test_a_slow_host_sets_the_pace():
 
 def test_waiting_behind_our_own_copies_does_not_count_and_ends_the_hosts_lead():
     assert seconds_of((9, 0, False), (5, 0, True), (1, 2, False)) == [9, 0, 3]
+
+
+@pytest.mark.parametrize(("in_gap", "in_operator"), [(0.5, 0), (0, 0.5)])
+def test_a_full_garbage_collection_is_nobodys_time(in_gap, in_operator):
+    timer = OperatorTimer(RunsAhead(), distributed=False)
+    timer.add(Stamps(0, 0, 0.01, 0, False, False))
+    gc.collect()
+    timer.add(Stamps(0.01 + in_gap, 0.01 + in_gap, 0.52, in_gap, False, False))
+    timer.add(Stamps(0.52, 0.52, 0.53, 0, False, False))
+    assert timer.finish() == pytest.approx([0.01, 0, 0.01], abs=1e-3)
+    assert sum(timer.launches) < 1e-3
