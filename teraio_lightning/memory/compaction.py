@@ -11,18 +11,22 @@ each allocation. It also chooses the range.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from math import inf
 
 from teraio_lightning.backends import Device
 from teraio_lightning.backends.cuda_allocator import ALIGNMENT, LARGEST_SMALL_BLOCK
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import EVICTING, FETCHING, RESIDENT, shared
+from teraio_lightning.memory.eviction import NextUse, can_evict
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.torch_private import Storage, address_of, profiler_label
 from teraio_lightning.units import round_up
 
+# A storage that is evicted in another's place has at most twice its size, and is twice as far from use.
+_LARGER, _LATER = 2, 2
 _CHEAP, _ANY_COST = 8, 1 << 62  # in bytes copied on the device: for each byte wanted, and in all
 
 
@@ -36,11 +40,12 @@ class Compactor:
         device: Device,
         evict: Callable[[StorageRecord], bool],
         wait_for: Callable[[StorageRecord], None],
+        next_use: NextUse,
     ) -> None:
         assert device.allocator is not None
         self._registry, self._residency = registry, residency
         self._device, self._allocator = device, device.allocator
-        self._evict, self._wait_for = evict, wait_for
+        self._evict, self._wait_for, self._next_use = evict, wait_for, next_use
         self._free_elsewhere = -1  # in the large blocks of other streams, at the last snapshot
         shared.compacting = True
 
@@ -100,6 +105,12 @@ class Compactor:
             for record in records
             if record.state != EVICTING
         }
+        stranded = [record for record, target in targets.items() if target is None]
+        for record, other in self._substitutes(stranded, window):
+            if self._evict(other):
+                self._wait_for(other)
+                self._residency.free(other)
+                targets[record] = self._allocate_outside(window, record.size, inside)
         while inside:
             native.add_free(address_of(inside[-1]), inside.pop().nbytes())
         for record, target in targets.items():
@@ -111,6 +122,31 @@ class Compactor:
         for record in records:
             self._wait_for(record)
             self._residency.free(record)
+
+    def _substitutes(
+        self, stranded: list[StorageRecord], window: range
+    ) -> Iterator[tuple[StorageRecord, StorageRecord]]:
+        """For storages that no free block can take: one outside the window that is better to evict.
+
+        A read cannot overtake the prefetches on the link, so a storage that is needed soon would come late.
+        """
+        if not (stranded := [record for record in stranded if self._next_use(record) < inf]):
+            return
+        others = [
+            other
+            for other in filter(can_evict, self._registry.offloadable())
+            if not (other.on_side_stream or other.last_use == shared.clock)
+            and not window.start - other.size < other.address < window.stop
+        ]
+        others.sort(key=self._next_use, reverse=True)
+        for record in stranded:
+            later = shared.now + _LATER * (self._next_use(record) - shared.now)
+            other = next(
+                (other for other in others if record.size <= other.size <= _LARGER * record.size), None
+            )
+            if other is not None and self._next_use(other) > later:
+                others.remove(other)
+                yield record, other
 
     def _allocate_outside(self, window: range, size: int, inside: list[Storage]) -> Storage | None:
         while shared.largest_free >= size:

@@ -43,7 +43,7 @@ class Lookahead(Protocol):
 
     def next_use(self, record: StorageRecord) -> float: ...
     def is_due(self, record: StorageRecord) -> bool: ...
-    def schedule_fetch(self, record: StorageRecord) -> None: ...
+    def schedule_fetch(self, record: StorageRecord, *, has_room: bool = False) -> None: ...
     def prefetch(self, reserved: int) -> None: ...
 
 
@@ -216,9 +216,12 @@ class MemoryManager:
                 self.residency.evict(record, to_host=False)
         self.residency.collect()
 
-    def _evict_unplanned(self, record: StorageRecord) -> bool:
+    def _next_use(self, record: StorageRecord) -> float:
+        return self.lookahead.next_use(record) if self.lookahead else inf
+
+    def _evict_unplanned(self, record: StorageRecord, *, has_room: bool = False) -> bool:
         if self.lookahead:
-            self.lookahead.schedule_fetch(record)
+            self.lookahead.schedule_fetch(record, has_room=has_room)
         # What is unchanged since it was last written leaves for free.
         started = self.residency.evict(record, to_host=bool(record.host_copy or not record.ssd_copy))
         self.counters.unplanned_bytes += record.size * started
@@ -362,7 +365,12 @@ class MemoryManager:
         shared.until_check = 0  # the headroom changes
         if (allocator := self.device.allocator) and allocator.can_compact:
             self._compactor = Compactor(
-                self.registry, self.residency, self.device, self._evict_unplanned, self.stall
+                self.registry,
+                self.residency,
+                self.device,
+                partial(self._evict_unplanned, has_room=True),
+                self.stall,
+                self._next_use,
             )
 
     def defragment(self) -> None:

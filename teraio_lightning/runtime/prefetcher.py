@@ -108,11 +108,15 @@ class Prefetcher:
     def is_due(self, record: StorageRecord) -> bool:
         return record.due == shared.now
 
-    def schedule_fetch(self, record: StorageRecord) -> None:
-        """Arranges the return of a storage that is evicted outside the plan."""
+    def schedule_fetch(self, record: StorageRecord, *, has_room: bool = False) -> None:
+        """Arranges the return of a storage that is evicted outside the plan.
+
+        One that `has_room`, and only lay in the way, is asked for early enough to queue behind other reads.
+        """
         record.due = due = self.next_use(record)
         if due < inf:
-            self._schedule(record, max(int(due) - self._lead, shared.now + 1), int(due))
+            lead = max(self._lead, int(due - shared.now) // 2 * has_room)
+            self._schedule(record, max(int(due) - lead, shared.now + 1), int(due))
 
     def prefetch(self, reserved: int) -> None:
         """Starts the reads that are due, as far as they leave `reserved` bytes free."""

@@ -18,9 +18,10 @@ from support import MIB, Side, evict_everything, open_session
 from teraio_lightning import BudgetError, OffloadMonitor
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.compaction import Compactor
+from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.operators import Operator
-from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
+from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings, storage_of
 
 CUDA = torch.device("cuda")
 
@@ -79,6 +80,25 @@ def test_compaction_prevents_flushes(seed):
 def test_without_compaction_the_same_work_flushes(monkeypatch):
     monkeypatch.setattr(Compactor, "_clear", lambda *_: None)
     assert churn(0)[1] > 0
+
+
+def test_compaction_evicts_what_is_needed_last_wherever_it_lies(monkeypatch):
+    late = set()
+    monkeypatch.setattr(MemoryManager, "_next_use", lambda _, r: shared.now + (1000 if r in late else 10))
+    with offloading() as opened:
+        fill_the_budget()  # which starts offloading
+        memory, pairs = opened.memory, []
+        memory.exclusively(memory.residency.collect)
+        while shared.resident + 12 * MIB < shared.limit:
+            pairs.append((filled(8, len(pairs)), filled(4)))
+        kept = [large for large, _ in pairs]
+        del pairs  # leaves holes that are too small for any of them
+        records = [memory.registry.find(storage_of(tensor)) for tensor in kept]
+        late.update(records[::2])
+        here = [record for record in records if not record.state]
+        assert holds(filled(56, 1), 1)
+        assert set() < {record for record in here if record.state} <= late
+        assert all(holds(tensor, value) for value, tensor in enumerate(kept))
 
 
 def test_the_user_may_empty_the_cache():
