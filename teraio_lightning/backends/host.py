@@ -22,7 +22,7 @@ from teraio_lightning.units import MIB, format_size, round_up
 
 _SLAB = 64 * MIB  # pinned at a time, since the driver holds up kernel launches meanwhile
 _SLABS_AHEAD = 4
-_USABLE = 0.97
+_USABLE, _AMPLE = 0.97, 0.8  # of the capacity
 _MEASURED_COPIES = 4  # in a row
 
 
@@ -76,6 +76,10 @@ class HostArena:
     def usable(self) -> int:
         """What a plan may count on, since the arena fragments."""
         return int(self.capacity * _USABLE)
+
+    @property
+    def is_ample(self) -> bool:
+        return self.extents.end < self.capacity * _AMPLE
 
     @property
     def taken(self) -> int:

@@ -42,6 +42,7 @@ class Compactor:
         wait_for: Callable[[StorageRecord], None],
         next_use: NextUse,
     ) -> None:
+        """`next_use` is infinite where it is unknown, or is not to be considered."""
         assert device.allocator is not None
         self._registry, self._residency = registry, residency
         self._device, self._allocator = device, device.allocator

@@ -217,11 +217,12 @@ class MemoryManager:
         self.residency.collect()
 
     def _next_use(self, record: StorageRecord) -> float:
-        return self.lookahead.next_use(record) if self.lookahead else inf
+        """For compaction. Near a full host tier, evicting late storages instead would spill to the drive."""
+        return self.lookahead.next_use(record) if self.lookahead and self.store.host.is_ample else inf
 
     def _evict_unplanned(self, record: StorageRecord, *, has_room: bool = False) -> bool:
         if self.lookahead:
-            self.lookahead.schedule_fetch(record, has_room=has_room)
+            self.lookahead.schedule_fetch(record, has_room=has_room and self.store.host.is_ample)
         # What is unchanged since it was last written leaves for free.
         started = self.residency.evict(record, to_host=bool(record.host_copy or not record.ssd_copy))
         self.counters.unplanned_bytes += record.size * started
