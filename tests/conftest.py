@@ -3,6 +3,7 @@ import logging
 import os
 import shutil
 import signal
+import sys
 import zlib
 from pathlib import Path
 
@@ -82,6 +83,17 @@ def _no_session_is_left_open(tmp_path, monkeypatch):
     if left := Session.current:
         left.close()
     assert left is None
+
+
+@pytest.fixture(autouse=True)
+def _accelerate_starts_afresh():
+    """It keeps its precision and device for the whole process, partly in environment variables."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+        for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+            del os.environ[name]
 
 
 @pytest.fixture(autouse=True)

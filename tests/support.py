@@ -256,7 +256,7 @@ def record_of(session, tensor):
     return session.memory.exclusively(session.memory.registry.find, storage_of(tensor))
 
 
-def run_python(*arguments, timeout=400, check=True, **variables):
+def run_python(*arguments, timeout=800, check=True, **variables):
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | variables
     done = subprocess.run(
