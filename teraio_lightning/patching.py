@@ -160,9 +160,8 @@ def _wrap(owner: Any, attribute: str, guard: Guard, compiles_inside: bool) -> An
 
     # Each wrapper has its own code object, since that is what carries the setting.
     wrapper.__code__ = wrapper.__code__.replace()  # type: ignore[attr-defined]
-    never_compile(
-        wrapper, nor_callees=not compiles_inside
-    )  # after a graph break it would seem to be compiling
+    # If Dynamo traced the wrapper, its guard would seem to be compiling after a graph break.
+    never_compile(wrapper, nor_callees=not compiles_inside)
     return kind(wrapper)
 
 

@@ -113,9 +113,8 @@ def fully_shard_by_hand():
 
 
 if __name__ == "__main__":
-    dist.init_process_group(
-        "gloo"
-    )  # Lightning would bind it to the card, and torch 2.11 cannot then split it
+    # Lightning would bind the group to the card, and torch 2.11 cannot then split it.
+    dist.init_process_group("gloo")
     for case in sys.argv[1:]:
         globals()[case]()
         print(f"passed {case}\n", end="", flush=True)

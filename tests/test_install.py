@@ -26,9 +26,8 @@ def test_wheel_and_git_url(tmp_path):
         [*identity, "commit", "--no-verify", "--no-gpg-sign", "-m", "source"],
     ):
         subprocess.run(["git", "-C", "source", *command], check=True, capture_output=True)
-    run_python(
-        "-m", "build", "--no-isolation", "--outdir=dist", "source"
-    )  # the wheel is built from the sdist
+    # The wheel is built from the sdist.
+    run_python("-m", "build", "--no-isolation", "--outdir=dist", "source")
     install = [
         "-m",
         "pip",

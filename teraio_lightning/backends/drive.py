@@ -38,9 +38,8 @@ class Drive:
                 f"Cannot create an offload file in {directory}: {error.strerror}. "
                 "Set offload_dirs to a writable directory on an SSD, such as /var/tmp."
             ) from None
-        with suppress(
-            OSError
-        ):  # btrfs would buffer O_DIRECT writes unseen; other file systems refuse the flag
+        # btrfs would buffer O_DIRECT writes unseen; other file systems refuse the flag.
+        with suppress(OSError):
             (flags,) = struct.unpack("i", fcntl.ioctl(self.fd, _GET_FLAGS, bytes(4)))
             fcntl.ioctl(self.fd, _SET_FLAGS, struct.pack("i", flags | _NO_COPY_ON_WRITE))
         try:

@@ -59,9 +59,8 @@ class Pointers:
             return None
         record.name = record.name or unmapped_address(record.size)
         holder = Holder(record.name)
-        while (
-            caller.f_back and caller.f_globals.get("__name__") == "torch.storage"
-        ):  # which only passes it on
+        # torch.storage only passes the address on, so the real caller is further up.
+        while caller.f_back and caller.f_globals.get("__name__") == "torch.storage":
             caller = caller.f_back
         if owner is storage and str(caller.f_globals.get("__name__")).startswith(_ONLY_NAMES):
             return Address(address_of(storage), record.name, holder)

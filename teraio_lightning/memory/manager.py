@@ -257,9 +257,8 @@ class MemoryManager:
         """Returns whether it is worth looking for something to evict again."""
         if self.pins.release_finished() or self.pins.release_oldest_that_yields():
             return True
-        if not (
-            self.pins.any_ends_by_itself() or shared.launched
-        ):  # a collective, or another thread's kernel
+        # A collective's pin, or that of another thread's kernel, is worth waiting for.
+        if not (self.pins.any_ends_by_itself() or shared.launched):
             return False
         self._timed(partial(unlocked, time.sleep, _POLL_SECONDS))
         return True

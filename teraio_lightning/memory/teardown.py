@@ -148,9 +148,8 @@ class Teardown:
         with without_torch_function():
             # All are built first, so that the model is on two devices only for a moment.
             moved = [(tensor, self._on_cpu(tensor, on_cpu)) for tensor in tensors]
-            with torch.inference_mode(
-                False
-            ):  # which lets autograd's kernels run again, for tensor subclasses
+            # Leaving inference mode lets autograd's kernels run again, for tensor subclasses.
+            with torch.inference_mode(False):
                 for tensor, replacement in moved:
                     tensor.data = replacement
         del moved

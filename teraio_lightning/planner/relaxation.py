@@ -362,9 +362,8 @@ class Relaxation:
                     free.sort(key=lambda index: _affinity(copied.get(versions[index]), fate))
                     kind, taken = (fate, bool(periods.frozen[indices[0]])), []
                     wanted += carried[kind]
-                    rounding = (
-                        1 if kind == (SSD, False) and self._machine.write_cap else 2
-                    )  # down, or to nearest
+                    # Writes under a cap are rounded down, and all else to the nearest.
+                    rounding = 1 if kind == (SSD, False) and self._machine.write_cap else 2
                     for index in free:
                         if sizes[index] <= rounding * wanted:
                             taken.append(index)

@@ -235,9 +235,8 @@ class _Run:
                 if demand - self.away + self.size[move] > self.capacity:
                     return
                 self._become(move, _READING)
-                self._enqueue(
-                    self.link[move] + 1, 0 if self.link[move] else deadline, move
-                )  # a stream is FIFO
+                # A stream copies in the order of its queue, so only a drive's reads have a priority.
+                self._enqueue(self.link[move] + 1, 0 if self.link[move] else deadline, move)
                 self.lead[move], self.useless[move] = max(deadline - position, 0), False
             else:
                 self.useless[move] = True

@@ -140,9 +140,8 @@ def test_higher_order_operators(name):
 
     def loop(_):
         (net := Net().to(ACCELERATOR)).run_block = run_block
-        with torch.set_grad_enabled(
-            name == "cond" or ACCELERATOR == "cuda"
-        ):  # the CPU has no backward for it
+        # The CPU has no backward for flex_attention.
+        with torch.set_grad_enabled(name == "cond" or ACCELERATOR == "cuda"):
             losses = [loss_of(net(ids.to(ACCELERATOR)), ids.to(ACCELERATOR)) for ids in batches(2)]
         if losses[0].requires_grad:
             sum(losses).backward()

@@ -78,9 +78,8 @@ def test_an_automatic_device_map_trains_the_whole_model():
         return model.state_dict()
 
     small_llama("model")
-    compare_loop(
-        loop, within=1.05
-    )  # Transformers loads on several threads, whose results may arrive together
+    # Transformers loads on several threads, whose results may arrive together.
+    compare_loop(loop, within=1.05)
 
 
 def test_weights_in_accelerates_inference_offload_are_refused_before_the_first_update():
