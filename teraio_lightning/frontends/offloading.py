@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -67,7 +67,9 @@ class Offloading:
         report: str | Path | None = None,
         device: torch.device | None = None,
         rank: Rank | None = None,
+        on_first_use: Callable[[], object] | None = None,
     ) -> None:
+        """`on_first_use` is called when any model first runs, which in a mere launcher is never."""
         if config.profile_epochs:
             raise ConfigError("Only Lightning's Trainer has epochs for profile_epochs. Set profile_steps.")
         self._report = None if report is None else parse_option("plan_file", report, "report")
@@ -81,6 +83,7 @@ class Offloading:
         session = self._session = Session(config, device, rank, log=self._log, all_or_none=True)
         self._hooks, self._patches = Hooks(session), ExitStack()
         session.on_update, session.on_end = self._hooks.loop.after_update, self._end
+        self._hooks.loop.on_first_use = on_first_use
         self._patches.enter_context(self._hooks.installed())
         Offloading._current = self
 

@@ -71,8 +71,8 @@ def join_run() -> None:
         options, report, directory, unused = json.loads(os.environ[_RUN])
         with chdir(directory):  # to which the paths among the options are relative
             config = import_module("teraio_lightning.config").TeraIOConfig.from_options(**options)
-            offloading = import_module("teraio_lightning.frontends.offloading").Offloading(config, report)
-        offloading._hooks.loop.on_first_use = lambda: _remove(unused)
+            offloading = import_module("teraio_lightning.frontends.offloading")
+            offloading.Offloading(config, report, on_first_use=lambda: _remove(unused))
 
 
 def prepare(target: str, arguments: list[str], *, is_module: bool) -> None:

@@ -199,8 +199,8 @@ def _estimate(save: Path | None, advise: bool, **options: Any) -> int:
     print(
         json.dumps(as_json(result, advise=advise), indent=2) if wants_json else describe(result), flush=True
     )
-    if advise and not wants_json and (advice := describe_advice(result)):
-        print(advice)
+    if advise and not wants_json:
+        print(describe_advice(result))
     return 0
 
 

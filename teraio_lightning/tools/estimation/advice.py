@@ -9,11 +9,9 @@ from math import inf
 from typing import NamedTuple
 
 from teraio_lightning.planner.lifetimes import Lifetimes
-from teraio_lightning.planner.parallel import exchange_seconds
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import USUAL_LOSS, rough_seconds
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.tools.estimation.job import Job
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES
 from teraio_lightning.tools.progress import progress_bar
@@ -161,10 +159,6 @@ class Adviser:
         return Change(text, job.tokens and job.tokens / seconds, speedup, numerics)
 
     def _seconds(self, job: Job, machine: Machine, trace: Trace | None = None) -> float:
-        trace = with_batches(trace or job.trace, min(job.batches, DISTINCT_BATCHES + 1))
-        shown = len(trace.batch_starts)
-        exchange = exchange_seconds(trace, job.devices, machine.host_link, sharded=True) * job.batches / shown
-        bound = rough_seconds(
-            Lifetimes(trace), machine, recompute=self._recompute, more_batches=job.batches - shown
-        )
-        return bound + exchange
+        trace, more = job.shortened(trace or job.trace)
+        bound = rough_seconds(Lifetimes(trace), machine, recompute=self._recompute, more_batches=more)
+        return bound + job.exchange_seconds(trace, machine.host_link)

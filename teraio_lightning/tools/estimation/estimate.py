@@ -18,7 +18,6 @@ from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.config import UNLIMITED_WRITES, Size, parse_count, parse_option, reject_unknown, resolve
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.files import StoredPlan
-from teraio_lightning.planner.parallel import exchange_seconds
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.variations import with_batches
@@ -210,7 +209,7 @@ def _simulate(job: Job, machine: Machine, recompute: bool) -> tuple[StoredPlan, 
         )
         totals += (job.batches - count) * np.array([end - start, ideal, written])
         totals[0] = max(totals[0], totals[2] / (machine.write_cap or inf))
-    totals[0] += exchange_seconds(trace, job.devices, machine.host_link, sharded=True) * job.batches / count
+    totals[0] += job.exchange_seconds(trace, machine.host_link)
     return stored, float(totals[0]), float(totals[1]), float(totals[2])
 
 

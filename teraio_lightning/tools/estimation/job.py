@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from teraio_lightning.planner.parallel import with_state_scaled
+from teraio_lightning.planner.parallel import exchange_seconds, with_state_scaled
 from teraio_lightning.planner.trace import Trace
+from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.tools.estimation.models import Setup, from_config
 from teraio_lightning.tools.estimation.roofline import Gpu
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES, quiet, trace_module
@@ -62,6 +63,17 @@ class Job:
             gradient_clip_val=self.clip,
         )
         return self.with_8_bit_state(trace) if self.setup.optimizer == "adamw-8bit" else trace
+
+    def shortened(self, trace: Trace) -> tuple[Trace, int]:
+        """A trace with one batch of each kind, and how many more middle batches the step has."""
+        trace = with_batches(trace, min(self.batches, DISTINCT_BATCHES + 1))
+        return trace, self.batches - len(trace.batch_starts)
+
+    def exchange_seconds(self, trace: Trace, link: float) -> float:
+        """What a whole step spends on collectives, however few of its batches the trace has."""
+        return (
+            exchange_seconds(trace, self.devices, link, sharded=True) * self.batches / len(trace.batch_starts)
+        )
 
     def with_8_bit_state(self, trace: Trace) -> Trace:
         itemsize = 2 if self.precision == "bf16-true" else 4

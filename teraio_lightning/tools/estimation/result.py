@@ -12,7 +12,6 @@ from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.planner.files import StoredPlan, save_plan
 from teraio_lightning.planner.parallel import describe_choice, seconds_the_other_way
 from teraio_lightning.planner.summary import summarise
-from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.planner.wear import (
     SPARING_UNDER_ALLOWANCE,
     SYSTEM_DRIVE,
@@ -22,7 +21,6 @@ from teraio_lightning.planner.wear import (
 )
 from teraio_lightning.tools.estimation.advice import Advice, Adviser, Change
 from teraio_lightning.tools.estimation.job import Job
-from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES
 from teraio_lightning.units import SECONDS_A_DAY, format_duration, format_size
 
 _HOPELESS, _FAST = 0.25, 0.9  # of ideal speed
@@ -59,8 +57,7 @@ class Estimate:
     @cached_property
     def _seconds_with_ddp(self) -> float:
         job, machine = self._job, self._stored.plan.machine
-        trace = with_batches(job.trace, min(job.batches, DISTINCT_BATCHES + 1))
-        more = job.batches - len(trace.batch_starts)
+        trace, more = job.shortened(job.trace)
         return seconds_the_other_way(
             trace, machine, job.devices, sharded=True, recompute=self._recompute, more_batches=more
         )
