@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import inf
 from typing import Any, Protocol, TypeVar
 
-import torch
-
 from teraio_lightning.backends.store import Store
 from teraio_lightning.errors import OffloadError, TeraIOError
 from teraio_lightning.gate.library import locked, native, unlocked
-from teraio_lightning.gate.shared import CPU, CUDA, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
+from teraio_lightning.gate.shared import CPU, CUDA, DROPPED, EVICTED, EVICTING, FETCHING, shared
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.compaction import Compactor
 from teraio_lightning.memory.eviction import EvictionPolicy, can_evict
 from teraio_lightning.memory.pins import Pins
 from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.memory.refusals import Refusals
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.planner.measurement import STALL
@@ -33,7 +32,6 @@ _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 # Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
 _CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 2
 _POLL_SECONDS = 0.0005
-_PATIENCE_SECONDS, _LOOK_SECONDS = 600, 1.0  # for another program to give the card's memory back
 
 _Result = TypeVar("_Result")
 
@@ -68,13 +66,14 @@ class MemoryManager:
         self.residency = Residency(self.registry, store)
         self.residency.on_offloading = self._start_offloading
         self.budget, self.pins, self.counters = Budget(budget, self.device), Pins(), Counters()
+        self.refusals = Refusals(self)
         self.lookahead: Lookahead | None = None
         self.recompute: Callable[[StorageRecord], None]  # set by whoever drops storages
         self.loss: OffloadError | None = None  # the first read that failed for good
         self.interrupted = False  # see Note [Interruptions] in residency.py
         self._policy = EvictionPolicy(self.registry)
         self._compactor: Compactor | None = None
-        self._warned = self._repacking = False
+        self._warned = False
         shared.min_size, shared.main_stream = max(min_size, 1), self.device.main_stream_id
         shared.device_index = self.device.torch_device.index or 0
         shared.device_kind = CPU if self.device.reads_host else CUDA
@@ -111,11 +110,12 @@ class MemoryManager:
                     if record.state == DROPPED:
                         self.recompute(record)
             elif absent or shared.resident + growth > shared.limit:
-                self._fetch_and_wait(records, growth)
+                self.fetch_and_wait(records, growth)
             if shared.clock == now:  # or else recomputation, or another thread, may have evicted some
                 return
 
-    def _fetch_and_wait(self, records: list[StorageRecord], growth: int) -> None:
+    def fetch_and_wait(self, records: list[StorageRecord], growth: int) -> None:
+        """`make_resident` for storages that are not dropped, without moving the clock."""
         residency = self.residency
         residency.poll()
         for record in records:
@@ -147,7 +147,7 @@ class MemoryManager:
             self.counters.unplanned_bytes += record.size
         record.due = inf  # the prefetcher then skips it
         self.make_room(record.size)
-        self.retrying(partial(self.fetch, record, -inf), "Fetching a tensor")
+        self.refusals.retrying(partial(self.fetch, record, -inf), "Fetching a tensor")
 
     def fetch(self, record: StorageRecord, priority: float) -> None:
         """Starts a read, for which the caller has made room."""
@@ -193,7 +193,7 @@ class MemoryManager:
         """Frees all that can leave, the last operator's storages included."""
         shared.clock += 1
         self.residency.collect()
-        self._free_up_to(self.budget.total)
+        self.free_up_to(self.budget.total)
 
     def shrink_host_tier(self, capacity: int) -> None:
         """Moves what lies beyond the new capacity to the drive, and gives that RAM back to the system."""
@@ -228,7 +228,8 @@ class MemoryManager:
         self.counters.unplanned_bytes += record.size * started
         return started
 
-    def _free_up_to(self, wanted: int) -> bool:
+    def free_up_to(self, wanted: int) -> bool:
+        """Returns once that much is free, or nothing more can leave. False if nothing was freed."""
         before = shared.resident
         self.evict(wanted)
         while before - shared.resident < wanted:
@@ -268,8 +269,8 @@ class MemoryManager:
         if not self.residency.writable:
             return
         budget, pinned = self.budget, self.pinned_bytes()
-        self._note_full_host_tier(size)
-        lost = self.device.allocator.lost() if self.device.allocator else 0  # which `ways_to_free` waits for
+        self.note_full_host_tier(size)
+        lost = self.device.allocator.lost() if self.device.allocator else 0  # which refusals.py waits for
         unavoidable = shared.resident + size - pinned + budget.overhead - lost
         if unavoidable > budget.total:
             budget.needed = max(budget.needed, unavoidable)
@@ -282,7 +283,7 @@ class MemoryManager:
                 stacklevel=2,
             )
 
-    def _note_full_host_tier(self, size: int) -> None:
+    def note_full_host_tier(self, size: int) -> None:
         """Without a drive, that and not the budget may be why nothing more can leave."""
         stuck = not self.store.files and any(
             can_evict(record) and record.last_use != shared.clock for record in self.registry.offloadable()
@@ -386,56 +387,6 @@ class MemoryManager:
         self._compactor = self.device.allocator = None
         shared.compacting = False
         native.clear_layout()
-
-    def retrying(self, attempt: Callable[[], _Result], what: str) -> _Result:
-        """Repeats an allocation that the allocator refuses, with less in memory each time."""
-        ways = self.ways_to_free(what)
-        while True:
-            try:
-                return attempt()
-            except torch.OutOfMemoryError:
-                pass  # its traceback may hold memory
-            next(ways)
-
-    def ways_to_free(self, what: str) -> Iterator[None]:
-        """Frees more memory each time that it is advanced, and raises BudgetError once it cannot."""
-        if allocator := self.device.allocator:
-            allocator.check_free_memory()
-        wanted, repacked, freed = int(self.budget.total * _WRITE_AHEAD), False, True
-        while freed:
-            self.check_device()
-            freed = self._free_up_to(wanted)
-            if not freed and not (repacked or self._repacking):
-                freed = repacked = True
-                self._repack_inputs()
-            yield
-            wanted *= 2
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while allocator and allocator.lost() and time.monotonic() < deadline:
-            warnings.warn(
-                "Another program has taken GPU memory that this operator needs. Waiting.", stacklevel=2
-            )
-            unlocked(time.sleep, _LOOK_SECONDS)
-            self.forget_overhead(of_this_step=True)
-            yield
-        self._note_full_host_tier(wanted)
-        raise self.budget.out_of_memory(what, self.pinned_bytes())
-
-    def _repack_inputs(self) -> None:
-        """The running operator's own inputs are all that is left, and lie in each other's way."""
-        operands = [record for record in self.registry.offloadable() if record.last_use == shared.clock]
-        inputs = [record for record in operands if record.state in (RESIDENT, FETCHING)]
-        self._repacking = True
-        try:
-            self.evict_all()
-            self.device.trim()
-            for record in operands:
-                record.last_use = shared.clock
-            self._fetch_and_wait(inputs, 0)
-        finally:
-            self._repacking = False
-        for record in inputs:  # the operator may be about to write to it
-            self.residency.mark_dirty(record)
 
 
 never_compile(MemoryManager.exclusively)

@@ -108,7 +108,7 @@ class EarlyUpdate:
         call = self._executor.python_call(_COPY, [records[tensor] for tensor in tracked], [])
         call.arguments = tuple(tracked), {}
         self._executor.acquire(call, call.given)
-        copy_of = self._memory.retrying(
+        copy_of = self._memory.refusals.retrying(
             lambda: {tensor: tensor.clone() for tensor in tensors}, "Copying weights"
         )
         copies = [self._registry.track(storage_of(copy_of[tensor])) for tensor in tracked]

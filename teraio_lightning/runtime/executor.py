@@ -199,7 +199,7 @@ class Executor:
         self.acquire(call, growth)
         if record.on_side_stream:
             self._device.record_streams(storage)
-        result = self.memory.retrying(action, "Resizing a storage")
+        result = self.memory.refusals.retrying(action, "Resizing a storage")
         native.forget(record.key)
         (reborn := self._registry.track(storage)).offloadable &= bool(growth)  # shared memory must stay
         reborn.stays_resizable = True
@@ -279,7 +279,7 @@ class Executor:
         if not (call.undo or call.op.repeatable):
             raise self.refusal(call)
         self.memory.make_resident(call.inputs)
-        call.ways_to_free = call.ways_to_free or self.memory.ways_to_free(call.op.name)
+        call.ways_to_free = call.ways_to_free or self.memory.refusals.ways_to_free(call.op.name)
         try:
             next(call.ways_to_free)
         except BudgetError as error:

@@ -87,4 +87,4 @@ class PlanMaker:
         measure = partial(
             measure_host_link, memory.device, size, pinned=not memory.store.host.is_partly_unpinned
         )
-        return memory.retrying(measure, "Measuring the link")
+        return memory.refusals.retrying(measure, "Measuring the link")

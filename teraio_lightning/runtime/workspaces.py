@@ -70,7 +70,7 @@ class Workspaces:
             with torch.cuda.stream(stream), torch.inference_mode(), suppress(torch.OutOfMemoryError):
                 call.op.kernel(*args, **kwargs)
 
-        ways = self._memory.ways_to_free(
+        ways = self._memory.refusals.ways_to_free(
             f"cuDNN's usual algorithm for {call.op.name} (torch.backends.cudnn.benchmark allows others)"
         )
         while True:
