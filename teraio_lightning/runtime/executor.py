@@ -157,7 +157,7 @@ class Executor:
             end = self._device.stamp()
             stamps = Stamps(arrival, start, end, host_gap, self._device.has_passed(start), copying)
         if self._workspaces and call.counters:
-            self._workspaces.measure(call)
+            self._workspaces.measure(call, outputs, results)
         if self._device.is_on_side_stream() or op.name == RECORD_STREAM:
             for record in call.inputs + outputs:
                 record.on_side_stream = True

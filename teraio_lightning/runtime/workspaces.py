@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,11 +20,14 @@ from teraio_lightning.backends.cuda_allocator import LARGEST_SMALL_BLOCK
 from teraio_lightning.gate.library import unseen
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.call import Call
 from teraio_lightning.torch_private import tree_leaves
 
 _UNKNOWN_WORKSPACE = 4  # times an operator's tensors: what is cleared for one that must not run out
 _MOST_SIGNATURES = 1 << 16
+
+_Signature = tuple[str, int, int]
 
 
 class Workspaces:
@@ -32,15 +36,16 @@ class Workspaces:
     def __init__(self, memory: MemoryManager) -> None:
         assert memory.device.allocator is not None
         self._memory, self._device, self._allocator = memory, memory.device, memory.device.allocator
-        self._known: dict[tuple[str, int, int], int] = {}  # by name, and the bytes of inputs and results
+        self._known: dict[_Signature, int] = {}
         self._largest: dict[str, int] = {}
+        self._settled: set[_Signature] = set()  # the convolutions that have been refused their workspace
 
     def prepare(self, call: Call, *, planned: bool) -> None:
         """The inputs are resident, and the results have room. A `planned` call knows its workspace."""
         memory, op, growth = self._memory, call.op, call.growth
         if op.library:  # the operators inside it get room for themselves
             return
-        known = self._known.get((op.name, call.given, growth))
+        known = self._known.get(_signature(call))
         is_new = known is None and (op.needs_headroom or not planned)
         workspace = call.workspace = call.workspace if known is None else known
         if is_new:
@@ -51,24 +56,30 @@ class Workspaces:
             workspace = memory.try_to_make_room(growth + workspace) - growth
         if growth + workspace > LARGEST_SMALL_BLOCK:
             memory.before_allocation(growth + max(workspace, 0))
-        if is_new and op.hides_oom and not (op.written or torch.backends.cudnn.benchmark):
-            self._rehearse(call)
+        if op.hides_oom:
+            call.arguments  # noqa: B018 (`measure` may need them, and by then the gate has only the results)
+            if is_new and not (op.written or torch.backends.cudnn.benchmark):
+                self._run_unrefused(call)
         if op.builtin and (op.random or not op.repeatable):
             call.undo = self._undoing(call, is_new)
         if is_new or op.hides_oom:
             self.start_measuring(call)
 
-    def _rehearse(self, call: Call) -> None:
-        """Frees memory until a convolution runs without being refused any.
+    def _run_unrefused(self, call: Call, results: Any = ()) -> None:
+        """Frees memory until a convolution runs without being refused any, and overwrites its `results`.
 
         Refused its workspace, cuDNN settles for an algorithm that rounds otherwise, and PyTorch remembers
-        that choice for the thread. So each attempt has a thread of its own, and its result is thrown away.
+        that choice for the thread. So each attempt has a thread of its own. Without `results`, this is a
+        rehearsal, which leaves room for the caller's thread to choose the usual algorithm.
         """
         (args, kwargs), stream = call.arguments, torch.cuda.current_stream(self._device.torch_device)
 
         def attempt() -> None:
             with torch.cuda.stream(stream), torch.inference_mode(), suppress(torch.OutOfMemoryError):
-                call.op.kernel(*args, **kwargs)
+                made = call.op.kernel(*args, **kwargs)
+                for result, right in zip(tree_leaves(results), tree_leaves(made), strict=False):
+                    if result is not None:
+                        result.copy_(right)
 
         ways = self._memory.refusals.ways_to_free(
             f"cuDNN's usual algorithm for {call.op.name} (torch.backends.cudnn.benchmark allows others)"
@@ -84,9 +95,10 @@ class Workspaces:
     def start_measuring(self, call: Call) -> None:
         call.counters = self._allocator.stats()
 
-    def measure(self, call: Call) -> None:
+    def measure(self, call: Call, outputs: list[StorageRecord], results: Callable[[], Any]) -> None:
+        """Learns the workspace, and corrects the results of a convolution that did without it."""
         op, before, after = call.op, call.counters, self._allocator.stats()
-        signature = op.name, call.given, call.growth
+        signature = _signature(call)
         # Resetting the peak would tell more, but the user may be reading it.
         workspace = min(
             after.ever_freed - before.ever_freed,
@@ -100,10 +112,16 @@ class Workspaces:
             self._known.clear()
         call.workspace = self._known[signature] = max(workspace, self._known.get(signature, 0))
         self._largest[op.name] = max(call.workspace, self._largest.get(op.name, 0))
-        if after.ooms > before.ooms and not searching:
+        was_refused = after.ooms > before.ooms
+        if op.hides_oom and not searching and (was_refused or signature in self._settled):
+            self._settled.add(signature)  # PyTorch has no way to make the thread forget its choice
+            for record in outputs:
+                record.last_use = shared.clock
+            self._run_unrefused(call, results())
+        elif was_refused and not searching:
             warnings.warn(
-                f"{op.name} was refused memory and went on without it. cuDNN then picks another algorithm, "
-                "so results may differ from stock Lightning's in their last bits. Raise memory_budget.",
+                f"{op.name} was refused memory and went on without it. If it contains a convolution, cuDNN "
+                "has picked another algorithm, whose last bits may differ from stock's. Raise memory_budget.",
                 stacklevel=2,
             )
 
@@ -134,6 +152,11 @@ class Workspaces:
             ):
                 steps.append(partial(generator.set_state, generator.get_state()))
         return lambda: [step() for step in steps]
+
+
+def _signature(call: Call) -> _Signature:
+    """Its name, and the bytes of its inputs and results. A guess at the latter changes with each call."""
+    return call.op.name, call.given, 0 if call.guessed else call.growth
 
 
 def _put_back(tensor: Tensor, copy: Tensor) -> None:

@@ -201,7 +201,7 @@ def counting(count, workspace):
         count.renorm_(1, 0, 1)
 
 
-def settling(x, workspace):
+def settling(x, workspace, thread=None):
     """Like cuDNN, it does without a workspace that it cannot have, and its thread goes on doing so."""
 
     def kernel(x, *_):
@@ -211,7 +211,7 @@ def settling(x, workspace):
             thread.has_settled = True
         return x + 1 + hasattr(thread, "has_settled")
 
-    thread = threading.local()
+    thread = thread or threading.local()
     with as_kernel("cudnn_convolution", kernel):
         return torch.cudnn_convolution(x, x, [0], [1], [1], 1, False, False, False)
 
@@ -307,6 +307,18 @@ def test_a_convolution_is_repeated_until_it_has_its_workspace():
         assert holds(settling(filled(2), 180 * MIB), 1) and holds(kept[0], 0)
         with pytest.raises(BudgetError, match="usual algorithm"):
             settling(filled(3), BUDGET)
+
+
+def test_a_convolution_that_is_refused_after_its_first_call_has_the_usual_bits():
+    thread = threading.local()
+    with offloading() as opened:
+        assert holds(settling(filled(2), 2 * MIB, thread), 1)
+        kept = fill_the_budget()
+        results = [settling(filled(2), 180 * MIB, thread)]  # the same sizes, as with another stride
+        assert thread.has_settled
+        results.append(settling(filled(2), 180 * MIB, thread))
+        evict_everything(opened)
+        assert all(holds(result, 1) for result in results) and holds(kept[0], 0)
 
 
 def test_blocks_that_await_another_stream_count():
