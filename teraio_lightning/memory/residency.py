@@ -66,7 +66,7 @@ class Residency:
         if not to_host and self.writable:
             self.release_host_copy(record)
         elif record.host_copy is None and self.writable:
-            copy = record.host_copy = self._reserve_host(record.size)
+            copy = record.host_copy = self._reserve_host(record)
         if record.host_copy is None and record.ssd_copy is None:
             if not (self.writable and self._store.files):
                 return False
@@ -393,10 +393,25 @@ class Residency:
         self.in_flight.discard(record)
         self._downloading.pop(record, None)
 
-    def _reserve_host(self, size: int) -> Copy | None:
-        while (copy := self._store.reserve_host(size)) is None and self._spare_copies:
-            self.release_host_copy(next(iter(self._spare_copies)))
+    def _reserve_host(self, record: StorageRecord) -> Copy | None:
+        """In a full tier, copies give way whose bytes are also in memory, then those also on the drive."""
+        while (copy := self._store.reserve_host(record.size)) is None:
+            if self._spare_copies:
+                self.release_host_copy(next(iter(self._spare_copies)))
+            elif record.ssd_copy is None and (other := self._also_on_drive(record.size)):
+                self.release_host_copy(other)  # reading it from the drive wears nothing, unlike a write
+            else:
+                break
         return copy
+
+    def _also_on_drive(self, size: int) -> StorageRecord | None:
+        """Of the evicted storages with two copies and at least that size, the one that is needed last."""
+        if self._device.reads_host:  # they are mappings of their host copies
+            return None
+        doubled = (r for r in self._registry.wrapped.values() if r.host_copy and r.ssd_copy)
+        return max(
+            (r for r in doubled if r.state == EVICTED and r.size >= size), key=lambda r: r.due, default=None
+        )
 
     def release_host_copy(self, record: StorageRecord) -> None:
         if copy := record.host_copy:

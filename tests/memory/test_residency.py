@@ -124,6 +124,22 @@ def test_the_host_copy_of_a_resident_tensor_gives_way():
         assert (first.cpu().unique().tolist(), second.cpu().unique().tolist()) == ([1.0], [2.0])
 
 
+@pytest.mark.skipif(ACCELERATOR == "cpu", reason="an evicted tensor maps its host copy there")
+def test_a_full_host_tier_drops_what_the_drive_has_before_it_spills():
+    with open_session(memory_budget=8 * MIB, min_tensor_size=KIB, host_memory=256 * KIB) as session:
+        memory, (frozen, record) = session.memory, tracked(session, 1.0)
+        for to_host in (False, True):
+            memory.exclusively(memory.make_resident, [record])
+            memory.exclusively(partial(memory.residency.evict, record, to_host=to_host))
+            evict_everything(session)
+        assert record.host_copy and record.ssd_copy
+        activation, _ = tracked(session, 2.0)
+        evict_everything(session)
+        traffic = session.stats.traffic
+        assert (traffic.ssd_written, traffic.host_written) == (frozen.nbytes, 2 * frozen.nbytes)
+        assert (frozen.cpu().unique().tolist(), activation.cpu().unique().tolist()) == ([1.0], [2.0])
+
+
 def test_a_cancelled_eviction_leaves_no_half_written_copy():
     with open_session(
         memory_budget=8 * MIB, min_tensor_size=KIB, host_memory=0, ssd_bandwidth=MIB
