@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Copy:
-    """One piece in host RAM, or one stripe on each drive."""
+    """One piece in host RAM, or several if the tier is fragmented, or else one stripe on each drive."""
 
     pieces: list[Piece]
     generation: int = 0  # how many forks there had been when it was reserved; see `Forks`
@@ -29,3 +29,8 @@ class Copy:
     @property
     def in_host(self) -> bool:
         return self.pieces[0].medium == HOST
+
+    @property
+    def end(self) -> int:
+        """How far into its medium it reaches."""
+        return max(piece.offset + piece.length for piece in self.pieces)

@@ -154,6 +154,17 @@ class Store:
         self._reserved.add(copy := Copy([Piece(HOST, 0, offset, size)]))
         return copy
 
+    def reserve_host_in_pieces(self, size: int) -> Copy | None:
+        """For a tier whose free ranges are each too short. Only a GPU can use such a copy."""
+        self._reserved.add(copy := Copy([]))
+        for start in range(0, size, self.device.chunk_size):
+            length = min(self.device.chunk_size, size - start)
+            if (offset := self.host.take(length)) is None:
+                self.release(copy)
+                return None
+            copy.pieces.append(Piece(HOST, start, offset, length))
+        return copy
+
     def reserve_ssd(self, size: int) -> Copy:
         """Raises OSError when a drive is full."""
         if self.forks.note_exits():
@@ -236,21 +247,22 @@ class Store:
         finish: Callable[[Storage], None] | None,
     ) -> Transfer:
         if copy.in_host and self.device.runs_ahead:
-            return self._queue(lanes[HOST], storage(), copy.pieces[0], owner)
+            return self._queue(lanes[HOST], storage(), copy, owner)
         parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy.pieces]
         with profiler_label(f"teraio: start {parts[0][0].name}"):
             transfer = ThreadedTransfer(self.threads, storage, self.device.fence(), parts, owner, finish)
             self.threads.submit(transfer, priority)
         return transfer
 
-    def _queue(self, lane: Lane, storage: Storage | None, piece: Piece, owner: Any) -> Transfer:
+    def _queue(self, lane: Lane, storage: Storage | None, copy: Copy, owner: Any) -> Transfer:
         assert storage is not None
+        size = copy.pieces[-1].start + copy.pieces[-1].length
         with profiler_label(f"teraio: start {lane.name}"):
-            pieces = self.host.pieces(Chunk(0, piece.offset, piece.length))
+            pieces = (part for piece in copy.pieces for part in self.host.pieces(Chunk(*piece[1:])))
             first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
-        lane.moved += piece.length
+        lane.moved += size
         if self.stamped is not None:
-            self.stamped.append((lane.name, first, last, piece.length))
+            self.stamped.append((lane.name, first, last, size))
         return StreamTransfer(self.device, last, owner)
 
     def _chunks(self, piece: Piece) -> list[Chunk]:
@@ -259,11 +271,17 @@ class Store:
         return [Chunk(start + at, offset + at, min(step, length - at)) for at in range(0, length, step)]
 
     def map(self, copy: Copy) -> Storage:
-        """The copy as a CPU storage that takes no RAM of its own."""
-        if copy.in_host:
-            arena: Storage = self.host.memory.storage()[copy.pieces[0].offset : sum(copy.pieces[0][2:])]
-            return arena
-        return self._map_files(copy).storage()
+        """The copy as a CPU storage. That takes no RAM of its own, unless a host copy lies in pieces."""
+        if not copy.in_host:
+            return self._map_files(copy).storage()
+        arena = self.host.memory.storage()
+        parts: list[Storage] = [arena[offset : offset + length] for _, _, offset, length in copy.pieces]
+        if len(parts) == 1:
+            return parts[0]
+        whole = Storage(sum(part.nbytes() for part in parts))
+        for piece, part in zip(copy.pieces, parts, strict=True):
+            whole[piece.start : piece.start + piece.length].copy_(part)
+        return whole
 
     def guard(self, storage: Storage, copy: Copy) -> None:
         """Has a storage that maps this copy verify it whenever it is saved, also once the store is closed."""

@@ -199,7 +199,7 @@ class MemoryManager:
         """Moves what lies beyond the new capacity to the drive, and gives that RAM back to the system."""
         self.store.host.extents.capacity = capacity
         records = list(self.registry.wrapped.values())
-        self.move_to_drive([r for r in records if r.host_copy and sum(r.host_copy.pieces[0][2:]) > capacity])
+        self.move_to_drive([r for r in records if r.host_copy and r.host_copy.end > capacity])
         self.store.host.give_back()
 
     def move_to_drive(self, records: list[StorageRecord]) -> None:

@@ -395,23 +395,17 @@ class Residency:
 
     def _reserve_host(self, record: StorageRecord) -> Copy | None:
         """In a full tier, copies give way whose bytes are also in memory, then those also on the drive."""
-        while (copy := self._store.reserve_host(record.size)) is None:
-            if self._spare_copies:
-                self.release_host_copy(next(iter(self._spare_copies)))
-            elif record.ssd_copy is None and (other := self._also_on_drive(record.size)):
-                self.release_host_copy(other)  # reading it from the drive wears nothing, unlike a write
-            else:
+        while (copy := self._store.reserve_host(record.size)) is None and self._spare_copies:
+            self.release_host_copy(next(iter(self._spare_copies)))
+        # On the CPU an evicted storage maps its host copy, which must therefore stay, and be in one piece.
+        if copy or record.ssd_copy or self._device.reads_host or record.size > self._store.host.capacity:
+            return copy
+        while (copy := self._store.reserve_host_in_pieces(record.size)) is None:
+            doubled = [r for r in self._registry.wrapped.values() if r.host_copy and r.ssd_copy]
+            if not (away := [r for r in doubled if r.state == EVICTED]):
                 break
+            self.release_host_copy(max(away, key=lambda r: r.due))  # a read wears the drive less than a write
         return copy
-
-    def _also_on_drive(self, size: int) -> StorageRecord | None:
-        """Of the evicted storages with two copies and at least that size, the one that is needed last."""
-        if self._device.reads_host:  # they are mappings of their host copies
-            return None
-        doubled = (r for r in self._registry.wrapped.values() if r.host_copy and r.ssd_copy)
-        return max(
-            (r for r in doubled if r.state == EVICTED and r.size >= size), key=lambda r: r.due, default=None
-        )
 
     def release_host_copy(self, record: StorageRecord) -> None:
         if copy := record.host_copy:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MIB, STANDIN
+from support import MIB, STANDIN, evict_everything, open_session, record_of
 
 from teraio_lightning.backends import open_device
 from teraio_lightning.backends.cuda import CudaDevice
@@ -36,6 +36,23 @@ def test_only_what_is_used_is_pinned():
         assert round_trip(store, 3 * MIB) and round_trip(store, 70 * MIB)  # which spans two slabs
         assert 73 * MIB <= STANDIN.pinned_bytes() - before <= 400 * MIB
     assert STANDIN.pinned_bytes() == before
+
+
+def test_a_tensor_that_fits_no_single_gap_still_stays_off_the_drive():
+    with open_session(memory_budget=400 * MIB, host_memory=80 * MIB) as session:
+        others = []
+        for value in range(5):
+            others.append(torch.full((16 * MIB,), value, dtype=torch.uint8, device="cuda"))
+            evict_everything(session)
+        del others[::2]
+        expected = torch.arange(10 * MIB + 3, dtype=torch.int32)
+        tensor = expected.cuda()
+        evict_everything(session)
+        copy = record_of(session, tensor).host_copy
+        assert len(copy.pieces) == 3 and session.stats.traffic.ssd_written == 0
+        mapped = torch.empty(0, dtype=torch.int32).set_(session.memory.store.map(copy))  # as at teardown
+        assert torch.equal(mapped, expected) and torch.equal(tensor.cpu(), expected)
+        assert [other.cpu().unique().tolist() for other in others] == [[1], [3]]
 
 
 def test_pinning_does_not_hold_up_the_trainer(monkeypatch):
