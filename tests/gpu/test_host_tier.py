@@ -50,7 +50,8 @@ def test_a_tensor_that_fits_no_single_gap_still_stays_off_the_drive():
         evict_everything(session)
         copy = record_of(session, tensor).host_copy
         assert len(copy.pieces) == 3 and session.stats.traffic.ssd_written == 0
-        mapped = torch.empty(0, dtype=torch.int32).set_(session.memory.store.map(copy))  # as at teardown
+        session.memory.device.finish_copies()  # as teardown does, since evicting never holds up the host
+        mapped = torch.empty(0, dtype=torch.int32).set_(session.memory.store.map(copy))
         assert torch.equal(mapped, expected) and torch.equal(tensor.cpu(), expected)
         assert [other.cpu().unique().tolist() for other in others] == [[1], [3]]
 
