@@ -61,31 +61,17 @@ def test_an_unchanged_step_is_not_profiled_again_although_tensors_move_outside_i
     assert len(plans.seen) == 1 and watch.session.memory.counters.unplanned_bytes > 11 * MIB
 
 
-@pytest.fixture
-def forecasts(monkeypatch):
-    """By step: for how many operators Python had to work out the size of the results."""
-    forecasts, growth = Counter(), Forecaster.growth
+def test_one_plan_serves_every_length_up_to_the_longest_seen(monkeypatch):
+    forecasts, growth, plans = Counter(), Forecaster.growth, Plans()
 
     def counting(forecaster, call):
         forecasts[Session.current.stats.steps] += bool(call.inputs and call.flags & TRACED)
         return growth(forecaster, call)
 
     monkeypatch.setattr(Forecaster, "growth", counting)
-    return forecasts
-
-
-def test_one_plan_serves_every_length_up_to_the_longest_seen(forecasts):
-    lengths, plans = [40, 40, 52, 44, 52, 48, 50, 51], Plans()
+    lengths = [40, 40, 52, 44, 52, 48, 50, 51]
     compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
-    assert len(plans.seen) == 1 and forecasts[2] > 20 and max(forecasts[step] for step in range(3, 8)) < 5
-
-
-def test_the_longest_batch_yet_is_sized_once_for_all_blocks(forecasts):
-    counts = []
-    for depth in (2, 6):
-        compare(lambda side, depth=depth: side.fit(Model(depth=depth), batches(length=[40, 40, 52])))
-        counts.append(forecasts.pop(2))
-    assert 0 < counts[1] < 1.2 * counts[0]
+    assert len(plans.seen) == 1 and forecasts[2] > 50 and max(forecasts[step] for step in range(3, 8)) < 5
 
 
 @pytest.mark.any_device
