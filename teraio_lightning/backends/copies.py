@@ -31,6 +31,10 @@ class Copy:
         return self.pieces[0].medium == HOST
 
     @property
+    def size(self) -> int:
+        return sum(piece.length for piece in self.pieces)
+
+    @property
     def end(self) -> int:
         """How far into its medium it reaches."""
         return max(piece.offset + piece.length for piece in self.pieces)

@@ -144,21 +144,16 @@ class Store:
         read, written = ([lane.moved for lane in lanes] for lanes in (self._reads, self._writes))
         return Traffic(sum(read[:HOST]), sum(written[:HOST]), read[HOST], written[HOST])
 
-    def reserve_host(self, size: int) -> Copy | None:
+    def reserve_host(self, size: int, *, in_pieces: bool = False) -> Copy | None:
+        """Pieces fit into a tier whose free ranges are each too short. Only a GPU can use such a copy."""
         if self.device.runs_ahead and self.host.capacity and not self.host.taken:
             for file in self.files:
                 if isinstance(file, StagedFile):
                     file.prepare()
-        if (offset := self.host.take(size)) is None:
-            return None
-        self._reserved.add(copy := Copy([Piece(HOST, 0, offset, size)]))
-        return copy
-
-    def reserve_host_in_pieces(self, size: int) -> Copy | None:
-        """For a tier whose free ranges are each too short. Only a GPU can use such a copy."""
+        step = self.device.chunk_size if in_pieces else size
         self._reserved.add(copy := Copy([]))
-        for start in range(0, size, self.device.chunk_size):
-            length = min(self.device.chunk_size, size - start)
+        for start in range(0, size, step):
+            length = min(step, size - start)
             if (offset := self.host.take(length)) is None:
                 self.release(copy)
                 return None
@@ -256,13 +251,12 @@ class Store:
 
     def _queue(self, lane: Lane, storage: Storage | None, copy: Copy, owner: Any) -> Transfer:
         assert storage is not None
-        size = copy.pieces[-1].start + copy.pieces[-1].length
         with profiler_label(f"teraio: start {lane.name}"):
             pieces = (part for piece in copy.pieces for part in self.host.pieces(Chunk(*piece[1:])))
             first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
-        lane.moved += size
+        lane.moved += copy.size
         if self.stamped is not None:
-            self.stamped.append((lane.name, first, last, size))
+            self.stamped.append((lane.name, first, last, copy.size))
         return StreamTransfer(self.device, last, owner)
 
     def _chunks(self, piece: Piece) -> list[Chunk]:
@@ -278,7 +272,7 @@ class Store:
         parts: list[Storage] = [arena[offset : offset + length] for _, _, offset, length in copy.pieces]
         if len(parts) == 1:
             return parts[0]
-        whole = Storage(sum(part.nbytes() for part in parts))
+        whole = Storage(copy.size)
         for piece, part in zip(copy.pieces, parts, strict=True):
             whole[piece.start : piece.start + piece.length].copy_(part)
         return whole
@@ -290,7 +284,7 @@ class Store:
             integrity.guard_mapping(storage, self._map_files(copy), sums)
 
     def _map_files(self, copy: Copy) -> Mapping:
-        mapping = Mapping(sum(piece.length for piece in copy.pieces))
+        mapping = Mapping(copy.size)
         for medium, start, offset, length in copy.pieces:
             mapping.show_file(start, length, self.files[medium].drive.fd, offset)
         return mapping
