@@ -96,7 +96,7 @@ class Workspaces:
         call.counters = self._allocator.stats()
 
     def measure(self, call: Call, outputs: list[StorageRecord], results: Callable[[], Any]) -> None:
-        """Learns the workspace, and corrects the results of a convolution that did without it."""
+        """Learns the workspace, and deals with a kernel that did without it."""
         op, before, after = call.op, call.counters, self._allocator.stats()
         signature = _signature(call)
         # Resetting the peak would tell more, but the user may be reading it.
@@ -112,13 +112,18 @@ class Workspaces:
             self._known.clear()
         call.workspace = self._known[signature] = max(workspace, self._known.get(signature, 0))
         self._largest[op.name] = max(call.workspace, self._largest.get(op.name, 0))
-        was_refused = after.ooms > before.ooms
-        if op.hides_oom and not searching and (was_refused or signature in self._settled):
-            self._settled.add(signature)  # PyTorch has no way to make the thread forget its choice
+        if not searching and (after.ooms > before.ooms or signature in self._settled):
+            self._correct(call, outputs, results)
+
+    def _correct(self, call: Call, outputs: list[StorageRecord], results: Callable[[], Any]) -> None:
+        """Gives a convolution that cuDNN ran with its second choice the results of the first."""
+        op = call.op
+        if op.hides_oom:
+            self._settled.add(_signature(call))  # PyTorch has no way to make the thread forget its choice
             for record in outputs:
                 record.last_use = shared.clock
             self._run_unrefused(call, results())
-        elif was_refused and not searching:
+        else:
             warnings.warn(
                 f"{op.name} was refused memory and went on without it. If it contains a convolution, cuDNN "
                 "has picked another algorithm, whose last bits may differ from stock's. Raise memory_budget.",
