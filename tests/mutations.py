@@ -38,7 +38,7 @@ MUTATIONS = {
     ),
     "a write leaves the host copy clean": (
         "memory/residency.py",
-        "None, False\n        self.release_host_copy(record)",
+        "None, False\n        self.host_copies.release(record)",
         "None, False",
         RESIDENCY,
     ),

@@ -209,7 +209,7 @@ class MemoryManager:
                 continue
             was_away = record.state == EVICTED
             self.make_resident([record])
-            self.residency.release_host_copy(record)
+            self.residency.host_copies.release(record)
             if was_away and can_evict(record):
                 if self.lookahead:
                     self.lookahead.schedule_fetch(record)
@@ -220,9 +220,12 @@ class MemoryManager:
         """For compaction. Near a full host tier, evicting late storages instead would spill to the drive."""
         return self.lookahead.next_use(record) if self.lookahead and self.store.host.is_ample else inf
 
+    def _evict_for_compaction(self, record: StorageRecord) -> bool:
+        return self._evict_unplanned(record, has_room=self._next_use(record) < inf)
+
     def _evict_unplanned(self, record: StorageRecord, *, has_room: bool = False) -> bool:
         if self.lookahead:
-            self.lookahead.schedule_fetch(record, has_room=has_room and self.store.host.is_ample)
+            self.lookahead.schedule_fetch(record, has_room=has_room)
         # What is unchanged since it was last written leaves for free.
         started = self.residency.evict(record, to_host=bool(record.host_copy or not record.ssd_copy))
         self.counters.unplanned_bytes += record.size * started
@@ -369,7 +372,7 @@ class MemoryManager:
                 self.registry,
                 self.residency,
                 self.device,
-                partial(self._evict_unplanned, has_room=True),
+                self._evict_for_compaction,
                 self.stall,
                 self._next_use,
             )

@@ -23,6 +23,7 @@ from teraio_lightning.errors import OffloadError
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import DEAD, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
 from teraio_lightning.memory.checksum import checksum, has_checksum
+from teraio_lightning.memory.host_copies import HostCopies
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.torch_private import Storage, address_of, impl_of
@@ -36,6 +37,7 @@ class Residency:
 
     def __init__(self, registry: StorageRegistry, store: Store) -> None:
         self._registry, self._store, self._device = registry, store, store.device
+        self.host_copies = HostCopies(registry, store)
         self.in_flight: set[StorageRecord] = set()  # with a transfer that I/O threads carry out
         self.evicting = 0  # bytes
         self.offloading = False  # whether anything has ever left memory
@@ -50,7 +52,6 @@ class Residency:
             tuple[Storage, int, list[tuple[StorageRecord, int, Copy | None, Copy | None]]] | None
         ) = None
         self._downloading: dict[StorageRecord, None] = {}  # evicting on a stream, in its order
-        self._spare_copies: dict[StorageRecord, None] = {}  # resident, with a host copy; the oldest first
 
     def evict(self, record: StorageRecord, *, to_host: bool) -> bool:
         """Starts to evict a resident storage. False if it cannot be written."""
@@ -61,12 +62,12 @@ class Residency:
         if record.exposed and to_host and self._device.runs_ahead and self.writable:
             self.mark_dirty(record)  # comparing checksums would stop the host, which copying again does not
         self._check_copies(record, storage)
-        self._spare_copies.pop(record, None)
+        self.host_copies.keep(record)
         copy = None
         if not to_host and self.writable:
-            self.release_host_copy(record)
+            self.host_copies.release(record)
         elif record.host_copy is None and self.writable:
-            copy = record.host_copy = self._reserve_host(record)
+            copy = record.host_copy = self.host_copies.reserve(record)
         if record.host_copy is None and record.ssd_copy is None:
             if not (self.writable and self._store.files):
                 return False
@@ -131,7 +132,7 @@ class Residency:
                 self.mark_dirty(record)
             self.evicting -= record.size
             record.state = RESIDENT
-            self._note_spare_copy(record)
+            self.host_copies.offer(record)
         elif record.state == FETCHING:
             self._cancel_transfer(record)
             self._vacate(record)
@@ -141,7 +142,7 @@ class Residency:
     def mark_dirty(self, record: StorageRecord) -> None:
         """A storage that is in memory is about to change, so its copies are of no more use."""
         record.checksum, record.exposed = None, False
-        self.release_host_copy(record)
+        self.host_copies.release(record)
         if copy := record.ssd_copy:
             record.ssd_copy = None
             self._store.release(copy)
@@ -200,7 +201,7 @@ class Residency:
         """Frees a resident storage that can be recomputed."""
         self._start_offloading()
         if (storage := record()) is not None and record.state == RESIDENT:
-            self.release_host_copy(record)
+            self.host_copies.release(record)
             self._take_memory(record, storage, self._device.placeholder(record.size), DROPPED)
 
     def track_dropped(self, size: int) -> tuple[Storage, StorageRecord]:
@@ -228,7 +229,7 @@ class Residency:
             record.state = RESIDENT  # for `collect`, which will take it off the count again
         else:
             native.exchange(record.key, impl_of(contents), RESIDENT)
-        self._note_spare_copy(record)
+        self.host_copies.offer(record)
 
     def relocate(self, record: StorageRecord, memory: Storage) -> None:
         """Moves a resident storage to other memory on the device, in stream order."""
@@ -260,11 +261,11 @@ class Residency:
         for record in (first, second):
             native.vacate(record.key, False)
         for record, storage in ((first, ours), (second, theirs)):
-            self._spare_copies.pop(record, None)
+            self.host_copies.keep(record)
             native.arm(record.key)
             if record.state == RESIDENT:
                 self._place(record, storage)
-                self._note_spare_copy(record)
+                self.host_copies.offer(record)
 
     def _finish_exchange(self) -> None:
         """States and copies follow the memory, if that has been swapped. `recover` may repeat this."""
@@ -309,8 +310,8 @@ class Residency:
                 record.ssd_copy = record.host_copy = record.checksum = None
                 record.exposed = False
         self._store.keep_only({copy for r in records for copy in (r.ssd_copy, r.host_copy) if copy})
-        self.in_flight, self._freeable, self._downloading, self._spare_copies = set(), [], {}, {}
-        self.evicting = 0
+        self.in_flight, self._freeable, self._downloading = set(), [], {}
+        self.host_copies, self.evicting = HostCopies(self._registry, self._store), 0
         self.collect(small_too=True)
         shared.resident = sum(record.size for record in self._registry.all() if record.state == RESIDENT)
 
@@ -334,10 +335,6 @@ class Residency:
         if record.address:
             # The allocator holds memory back for the streams that it was recorded on.
             native.vacate(record.key, not record.on_side_stream)
-
-    def _note_spare_copy(self, record: StorageRecord) -> None:
-        if record.host_copy:
-            self._spare_copies[record] = None
 
     def _start_offloading(self) -> None:
         if not self.offloading:
@@ -392,26 +389,6 @@ class Residency:
         record.in_transit = False
         self.in_flight.discard(record)
         self._downloading.pop(record, None)
-
-    def _reserve_host(self, record: StorageRecord) -> Copy | None:
-        """In a full tier, copies give way whose bytes are also in memory, then those also on the drive."""
-        while (copy := self._store.reserve_host(record.size)) is None and self._spare_copies:
-            self.release_host_copy(next(iter(self._spare_copies)))
-        # On the CPU an evicted storage maps its host copy, which must therefore stay, and be in one piece.
-        if copy or record.ssd_copy or self._device.reads_host or record.size > self._store.host.capacity:
-            return copy
-        while (copy := self._store.reserve_host_in_pieces(record.size)) is None:
-            doubled = [r for r in self._registry.wrapped.values() if r.host_copy and r.ssd_copy]
-            if not (away := [r for r in doubled if r.state == EVICTED]):
-                break
-            self.release_host_copy(max(away, key=lambda r: r.due))  # a read wears the drive less than a write
-        return copy
-
-    def release_host_copy(self, record: StorageRecord) -> None:
-        if copy := record.host_copy:
-            self._spare_copies.pop(record, None)
-            record.host_copy = None
-            self._store.release(copy)
 
     def _write_failed(self, record: StorageRecord, error: BaseException) -> None:
         if self.writable:
