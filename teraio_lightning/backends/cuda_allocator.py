@@ -182,6 +182,11 @@ class CachingAllocator:
                 break
         return bool(pages)
 
+    def is_oversized(self) -> bool:
+        """Whether the pool holds memory that the other pools have come to need since it grew."""
+        size = sum(size for segment in self.segments() for _, size, _ in segment.blocks)
+        return size > self._reachable - self._other_pools()
+
     def _other_pools(self) -> int:
         most = self._most_small + self._most_on_side_streams
         return int(most * _OTHER_POOLS_GROWTH + max(self._budget * _OTHER_POOLS_SHARE, 4 * MIB))

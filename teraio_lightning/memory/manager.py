@@ -379,10 +379,24 @@ class MemoryManager:
 
     def defragment(self) -> None:
         """Empties a pool that is in several pieces, so that it grows back as one."""
+        self.refusals.occurred = False
         if self._compactor and self._compactor.is_scattered():
-            self.evict_all()
-            self.device.trim()
-            self.check_device()
+            self._empty_pool()
+
+    def shrink_pool(self) -> None:
+        """After a refusal, empties a pool that has outgrown its share, so that it grows back smaller.
+
+        Otherwise the pool of small blocks would be refused in every step. The allocator's own flush does not
+        help, since it gives back only pages that are wholly free.
+        """
+        refused, self.refusals.occurred = self.refusals.occurred, False
+        if refused and self._compactor and self.device.allocator and self.device.allocator.is_oversized():
+            self._empty_pool()
+
+    def _empty_pool(self) -> None:
+        self.evict_all()
+        self.device.trim()
+        self.check_device()
 
     def lift_budget(self) -> None:
         self.device.stop()

@@ -48,6 +48,8 @@ class StepController:
         training, microbatch = self.training, self._microbatch
         if index == 0:
             self._memory.forget_overhead()
+            if training.plan:
+                self._memory.shrink_pool()
             training.start_step()
         if training.plan or not microbatch:
             self._start([training.recorder], training.prefetcher, index, last)

@@ -374,3 +374,24 @@ def test_the_monitor_shows_an_allocator_that_keeps_running_out():
     Side(OPTIONS).fit(delayed_model(96, 1), DATA(6), callbacks=[Greedy(), OffloadMonitor()], **settings)
     last = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))[-1]
     assert last["teraio/ooms"] == last["teraio/cache_flushes"] == "1"
+
+
+def test_the_pool_makes_way_for_small_blocks_that_were_refused(monkeypatch):
+    def large_pool():
+        return torch.cuda.memory_stats()["reserved_bytes.large_pool.current"]
+
+    with offloading() as opened:
+        memory, large = opened.memory, fill_the_budget()
+        before = large_pool()
+        memory.exclusively(memory.shrink_pool)
+        assert large_pool() == before  # nothing has been refused
+        # As when the allocator's flush finds no page that is wholly free.
+        monkeypatch.setattr(memory.device.allocator, "_most_small", BUDGET // 4)
+        memory.exclusively(next, memory.refusals.ways_to_free("An operator"))
+        memory.exclusively(memory.shrink_pool)
+        assert all(holds(tensor, value) for value, tensor in enumerate(large))
+        assert BUDGET // 2 < large_pool() < BUDGET * 3 // 4 < before
+        Allocator.reset()
+        small = [filled(1, value) for value in range(BUDGET // 4 // MIB - 8)]
+        assert refusals() == (0, 0) and all(holds(tensor, value) for value, tensor in enumerate(small))
+        large.clear()
