@@ -15,6 +15,7 @@ import ctypes
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 from math import inf
 
 import numpy as np
@@ -74,15 +75,32 @@ class TraceMatcher:
             slots += op.inputs + op.outputs
         self._expected, self._slots = np.array(rows, np.int64), np.array(slots, np.int64)  # see shared.h
 
-    def grow(self, inputs: list[StorageRecord], growth: int, workspace: int) -> None:
-        """The running operator is larger than expected. From now on the gate expects it this large."""
-        at = shared.position
-        for slot, record in zip(self._ops[at].inputs, inputs, strict=True):
-            self.sizes[slot] = max(self.sizes[slot], record.size)
+    def grow(self, inputs: list[StorageRecord], growth: int, workspace: int, *, with_twins: bool) -> None:
+        """The running operator is larger than expected. From now on the gate expects it this large.
+
+        Its twins are the same operator in the model's other blocks, which then need not wake Python.
+        """
+        at, sizes = shared.position, [record.size for record in inputs]
         scaled = self.workspaces.get(at, 0) * growth // max(self.growth[at], 1)
-        self.given[at], self.growth[at] = sum(record.size for record in inputs), max(growth, self.growth[at])
-        self.workspaces[at] = max(workspace, scaled, self.workspaces.get(at, 0))
-        self._expected[at, 4:7] = self.given[at], self.growth[at], self.workspaces[at]
+        for twin in self._twins[at] if with_twins else [at]:
+            for slot, size in zip(self._ops[twin].inputs, sizes, strict=True):
+                self.sizes[slot] = max(self.sizes[slot], size)
+            given = self.given[twin] = max(sum(sizes), self.given[twin])
+            self.growth[twin] = max(growth, self.growth[twin])
+            self.workspaces[twin] = max(workspace, scaled, self.workspaces.get(twin, 0))
+            self._expected[twin, 4:7] = given, self.growth[twin], self.workspaces[twin]
+
+    @cached_property
+    def _twins(self) -> list[list[int]]:
+        """For each position, all that had the same operator on tensors of the same kinds and sizes."""
+        groups: dict[object, list[int]] = {}
+        outline = [(tensor.kind, tensor.size) for tensor in self.trace.tensors]
+        twins = []
+        for at, op in enumerate(self._ops):
+            key = op.name, len(op.inputs), *(outline[slot] for slot in op.inputs + op.outputs)
+            twins.append(groups.setdefault(key, []))
+            twins[-1].append(at)
+        return twins
 
     def enter(self) -> None:
         """Has the gate follow this trace."""

@@ -77,15 +77,16 @@ class Prefetcher:
         for slot in self._restores_at.get(position, ()):
             if record := matcher.record_in(slot):
                 self._recomputer.keep(record)
-        if not call.inputs or call.given > matcher.given[position]:
+        if not _has_traced_sizes(call) or call.given > matcher.given[position]:
             return None
         call.workspace = matcher.workspaces.get(position, 0)
         return matcher.growth[position]
 
     def note_forecast(self, call: Call) -> None:
         """For an operator that `before_operator` could not size, since its batch is the longest yet."""
-        if shared.position >= 0 and call.inputs and not call.guessed:
-            self.matcher.grow(call.inputs, call.growth, call.workspace)
+        if shared.position >= 0 and _has_traced_sizes(call) and not call.guessed:
+            # While the workspace is still being measured, its twins must wake Python to learn the result.
+            self.matcher.grow(call.inputs, call.growth, call.workspace, with_twins=not call.counters)
 
     def after_python_call(self, outputs: list[StorageRecord]) -> None:
         """What the gate does after its own operators."""
@@ -222,3 +223,12 @@ class Prefetcher:
     def _schedule(self, record: StorageRecord, issue: int, due: int) -> None:
         heapq.heappush(self._scheduled, (issue, due, next(self._order), record))
         shared.wake_at = min(shared.wake_at, issue)
+
+
+def _has_traced_sizes(call: Call) -> bool:
+    """Whether its place in the trace, given inputs of the same sizes, tells the size of its results.
+
+    A search may put an operator in the place of a namesake, such as a cast in the other direction. So only
+    those that the gate has matched count, and those for which there is no other forecast.
+    """
+    return bool(call.inputs and (call.flags & MATCHED or not call.op.builtin))

@@ -61,17 +61,52 @@ def test_an_unchanged_step_is_not_profiled_again_although_tensors_move_outside_i
     assert len(plans.seen) == 1 and watch.session.memory.counters.unplanned_bytes > 11 * MIB
 
 
-def test_one_plan_serves_every_length_up_to_the_longest_seen(monkeypatch):
-    forecasts, growth, plans = Counter(), Forecaster.growth, Plans()
+@pytest.fixture
+def forecasts(monkeypatch):
+    """By step: for how many operators Python had to work out the size of the results."""
+    forecasts, growth = Counter(), Forecaster.growth
 
     def counting(forecaster, call):
         forecasts[Session.current.stats.steps] += bool(call.inputs and call.flags & TRACED)
         return growth(forecaster, call)
 
     monkeypatch.setattr(Forecaster, "growth", counting)
-    lengths = [40, 40, 52, 44, 52, 48, 50, 51]
+    return forecasts
+
+
+def test_one_plan_serves_every_length_up_to_the_longest_seen(forecasts):
+    lengths, plans = [40, 40, 52, 44, 52, 48, 50, 51], Plans()
     compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
-    assert len(plans.seen) == 1 and forecasts[2] > 50 and max(forecasts[step] for step in range(3, 8)) < 5
+    assert len(plans.seen) == 1 and forecasts[2] > 20 and max(forecasts[step] for step in range(3, 8)) < 5
+
+
+def test_the_longest_batch_yet_is_sized_once_for_all_blocks(forecasts):
+    counts = []
+    for depth in (2, 6):
+        compare(lambda side, depth=depth: side.fit(Model(depth=depth), batches(length=[40, 40, 52])))
+        counts.append(forecasts.pop(2))
+    assert 0 < counts[1] < 1.2 * counts[0]
+
+
+def test_an_operator_in_the_place_of_a_namesake_does_not_change_its_sizes():
+    class Namesake(Model):
+        def training_step(self, tokens, batch_idx):
+            loss = super().training_step(tokens, batch_idx)
+            small, large = torch.ones(4), torch.ones(MIB // 16)
+            (large if batch_idx == 3 else small).cos()
+            return loss
+
+    class Sizes(L.Callback):
+        def on_train_end(self, trainer, _):
+            if session := getattr(trainer.strategy, "session", None):
+                matcher = session.executor.step.prefetcher.matcher
+                found.extend(
+                    matcher.growth[at] for at, op in enumerate(matcher.trace.ops) if "cos" in op.name
+                )
+
+    found = []
+    compare(lambda side: side.fit(Namesake(depth=2), batches(5), callbacks=[Sizes()]))
+    assert found == [16]
 
 
 @pytest.mark.any_device
