@@ -168,7 +168,7 @@ class CachingAllocator:
 
         Single pages go to the lowest free addresses, and so close the holes that a flush has left.
         """
-        size = sum(size for segment in segments for _, size, _ in segment.blocks)
+        size = _size_of(segments)
         if size + _PAGE > self._reachable - self._other_pools():
             return False
         self.check_free_memory()
@@ -182,10 +182,9 @@ class CachingAllocator:
                 break
         return bool(pages)
 
-    def is_oversized(self) -> bool:
+    def is_oversized(self, segments: list[Segment]) -> bool:
         """Whether the pool holds memory that the other pools have come to need since it grew."""
-        size = sum(size for segment in self.segments() for _, size, _ in segment.blocks)
-        return size > self._reachable - self._other_pools()
+        return _size_of(segments) > self._reachable - self._other_pools()
 
     def _other_pools(self) -> int:
         most = self._most_small + self._most_on_side_streams
@@ -194,6 +193,10 @@ class CachingAllocator:
     def _raw_stats(self) -> dict[str, Any]:
         # A tenth of the time of `memory_stats` and `memory_allocated`, which flatten this.
         return torch.cuda.memory_stats_as_nested_dict(self._index)
+
+
+def _size_of(segments: list[Segment]) -> int:
+    return sum(size for segment in segments for _, size, _ in segment.blocks)
 
 
 def _with_expandable_segments(settings: str, value: bool) -> str:

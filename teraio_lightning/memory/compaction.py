@@ -48,6 +48,8 @@ class Compactor:
         self._device, self._allocator = device, device.allocator
         self._evict, self._wait_for, self._next_use = evict, wait_for, next_use
         self._free_elsewhere = -1  # in the large blocks of other streams, at the last snapshot
+        self._flushes = 0  # the allocator's count when `needs_rebuilding` last looked
+        self._steps_since_rebuilt, self._patience = inf, 1
         shared.compacting = True
 
     def make_contiguous(self, size: int, *, can_wait: bool) -> bool:
@@ -78,7 +80,26 @@ class Compactor:
 
     def is_scattered(self) -> bool:
         """Whether tensors from before training, or flushes, keep the pool from being one range."""
+        self._flushes = self._allocator.stats().flushes
         return len(self._allocator.segments()) > 1
+
+    def needs_rebuilding(self) -> bool:
+        """Asked once a step: whether the allocator has flushed, and the pool's shape will cause more.
+
+        A flush leaves holes, which no large block can span. And it gives back only pages that are wholly
+        free, so it may not shrink a pool that crowds out the others. If rebuilding does not end the flushes,
+        the wait for the next attempt doubles.
+        """
+        before, self._flushes = self._flushes, self._allocator.stats().flushes
+        self._steps_since_rebuilt += 1
+        if self._flushes <= before or self._steps_since_rebuilt < self._patience:
+            return False
+        segments = self._allocator.segments()
+        if len(segments) == 1 and not self._allocator.is_oversized(segments):
+            return False
+        self._patience = 2 * self._patience if self._steps_since_rebuilt == self._patience else 1
+        self._steps_since_rebuilt = 0
+        return True
 
     def _unexplained_bytes(self) -> int:
         return self._allocator.stats().large_free - self._free_elsewhere - shared.free_bytes

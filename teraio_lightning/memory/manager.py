@@ -377,26 +377,13 @@ class MemoryManager:
                 self._next_use,
             )
 
-    def defragment(self) -> None:
-        """Empties a pool that is in several pieces, so that it grows back as one."""
-        self.refusals.occurred = False
-        if self._compactor and self._compactor.is_scattered():
-            self._empty_pool()
-
-    def shrink_pool(self) -> None:
-        """After a refusal, empties a pool that has outgrown its share, so that it grows back smaller.
-
-        Otherwise the pool of small blocks would be refused in every step. The allocator's own flush does not
-        help, since it gives back only pages that are wholly free.
-        """
-        refused, self.refusals.occurred = self.refusals.occurred, False
-        if refused and self._compactor and self.device.allocator and self.device.allocator.is_oversized():
-            self._empty_pool()
-
-    def _empty_pool(self) -> None:
-        self.evict_all()
-        self.device.trim()
-        self.check_device()
+    def defragment(self, *, only_after_a_flush: bool = False) -> None:
+        """Empties a pool that is out of shape, so that it grows back as one piece of the right size."""
+        compactor = self._compactor
+        if compactor and (compactor.needs_rebuilding() if only_after_a_flush else compactor.is_scattered()):
+            self.evict_all()
+            self.device.trim()
+            self.check_device()
 
     def lift_budget(self) -> None:
         self.device.stop()

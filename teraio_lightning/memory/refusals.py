@@ -49,7 +49,6 @@ class Refusals:
 
     def __init__(self, memory: Memory) -> None:
         self._memory, self._repacking = memory, False
-        self.occurred = False  # since `MemoryManager` last looked at the shape of the pool
 
     def retrying(self, attempt: Callable[[], _Result], what: str) -> _Result:
         """Repeats an allocation that the allocator refuses, with less in memory each time."""
@@ -63,7 +62,7 @@ class Refusals:
 
     def ways_to_free(self, what: str) -> Iterator[None]:
         """Frees more memory each time that it is advanced, and raises BudgetError once it cannot."""
-        memory, self.occurred = self._memory, True
+        memory = self._memory
         if allocator := memory.device.allocator:
             allocator.check_free_memory()
         wanted, repacked, freed = int(memory.budget.total * _FIRST_SHARE), False, True

@@ -6,6 +6,7 @@ import random
 import threading
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -13,14 +14,16 @@ import pytest
 import torch
 from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delayed_model
 from lightning.pytorch.loggers import CSVLogger
-from support import MIB, Side, evict_everything, open_session
+from support import MIB, Side, compare, evict_everything, open_session
 
 from teraio_lightning import BudgetError, OffloadMonitor
+from teraio_lightning.backends.cuda_allocator import CachingAllocator
 from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.compaction import Compactor
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.session import Session
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings, storage_of
 
 CUDA = torch.device("cuda")
@@ -376,22 +379,45 @@ def test_the_monitor_shows_an_allocator_that_keeps_running_out():
     assert last["teraio/ooms"] == last["teraio/cache_flushes"] == "1"
 
 
-def test_the_pool_makes_way_for_small_blocks_that_were_refused(monkeypatch):
+def flush():
+    with pytest.raises(torch.OutOfMemoryError):
+        new_storage(2 * BUDGET, CUDA)
+
+
+def test_after_a_flush_the_pool_makes_way_for_small_blocks(monkeypatch):
     def large_pool():
         return torch.cuda.memory_stats()["reserved_bytes.large_pool.current"]
 
     with offloading() as opened:
         memory, large = opened.memory, fill_the_budget()
-        before = large_pool()
-        memory.exclusively(memory.shrink_pool)
-        assert large_pool() == before  # nothing has been refused
-        # As when the allocator's flush finds no page that is wholly free.
+        memory.exclusively(memory.defragment)
+        assert all(holds(tensor, value) for value, tensor in enumerate(large))
+        start_step, before = partial(memory.defragment, only_after_a_flush=True), large_pool()
         monkeypatch.setattr(memory.device.allocator, "_most_small", BUDGET // 4)
-        memory.exclusively(next, memory.refusals.ways_to_free("An operator"))
-        memory.exclusively(memory.shrink_pool)
+        memory.exclusively(start_step)
+        assert large_pool() == before  # nothing has gone wrong yet
+        flush()
+        memory.exclusively(start_step)
         assert all(holds(tensor, value) for value, tensor in enumerate(large))
         assert BUDGET // 2 < large_pool() < BUDGET * 3 // 4 < before
         Allocator.reset()
         small = [filled(1, value) for value in range(BUDGET // 4 // MIB - 8)]
         assert refusals() == (0, 0) and all(holds(tensor, value) for value, tensor in enumerate(small))
         large.clear()
+
+
+def test_a_pool_that_flushes_in_every_step_is_rebuilt_ever_less_often(monkeypatch):
+    class Flush(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if hasattr(trainer.strategy, "session") and trainer.global_step > 2:
+                flush()
+
+    def noting(memory):
+        rebuilt.append(Session.current.stats.steps)
+        evict_all(memory)
+
+    rebuilt, evict_all = [], MemoryManager.evict_all
+    monkeypatch.setattr(MemoryManager, "evict_all", noting)
+    monkeypatch.setattr(CachingAllocator, "is_oversized", lambda *_: True)
+    compare(lambda side: side.fit(delayed_model(depth=3), DATA(9), callbacks=[Flush()]), **OPTIONS)
+    assert [step for step in rebuilt if 2 < step < 9] == [3, 4, 6]
