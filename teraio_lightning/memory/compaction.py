@@ -27,6 +27,8 @@ from teraio_lightning.units import round_up
 
 # A storage that is evicted in another's place has at most twice its size, and is twice as far from use.
 _LARGER, _LATER = 2, 2
+# A single flush often leaves no harm, and rebuilding the pool may write to the drive.
+_FEWEST_FLUSHES = 2
 _CHEAP, _ANY_COST = 8, 1 << 62  # in bytes copied on the device: for each byte wanted, and in all
 
 
@@ -48,7 +50,7 @@ class Compactor:
         self._device, self._allocator = device, device.allocator
         self._evict, self._wait_for, self._next_use = evict, wait_for, next_use
         self._free_elsewhere = -1  # in the large blocks of other streams, at the last snapshot
-        self._flushes = 0  # the allocator's count when `needs_rebuilding` last looked
+        self._flushes = 0  # the allocator's count when the pool's shape was last looked at
         self._steps_since_rebuilt, self._patience = inf, 1
         shared.compacting = True
 
@@ -84,15 +86,19 @@ class Compactor:
         return len(self._allocator.segments()) > 1
 
     def needs_rebuilding(self) -> bool:
-        """Asked once a step: whether the allocator has flushed, and the pool's shape will cause more.
+        """Asked once a step: whether the allocator keeps flushing, and the pool's shape may be the cause.
 
         A flush leaves holes, which no large block can span. And it gives back only pages that are wholly
         free, so it may not shrink a pool that crowds out the others. If rebuilding does not end the flushes,
         the wait for the next attempt doubles.
         """
-        before, self._flushes = self._flushes, self._allocator.stats().flushes
         self._steps_since_rebuilt += 1
-        if self._flushes <= before or self._steps_since_rebuilt < self._patience:
+        flushes = self._allocator.stats().flushes
+        self._flushes = min(self._flushes, flushes)  # the user may have reset the count
+        if flushes - self._flushes < _FEWEST_FLUSHES:
+            return False
+        self._flushes = flushes
+        if self._steps_since_rebuilt < self._patience:
             return False
         segments = self._allocator.segments()
         if len(segments) == 1 and not self._allocator.is_oversized(segments):

@@ -377,10 +377,10 @@ class MemoryManager:
                 self._next_use,
             )
 
-    def defragment(self, *, only_after_a_flush: bool = False) -> None:
+    def defragment(self, *, only_after_flushes: bool = False) -> None:
         """Empties a pool that is out of shape, so that it grows back as one piece of the right size."""
         compactor = self._compactor
-        if compactor and (compactor.needs_rebuilding() if only_after_a_flush else compactor.is_scattered()):
+        if compactor and (compactor.needs_rebuilding() if only_after_flushes else compactor.is_scattered()):
             self.evict_all()
             self.device.trim()
             self.check_device()

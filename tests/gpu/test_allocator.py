@@ -384,7 +384,7 @@ def flush():
         new_storage(2 * BUDGET, CUDA)
 
 
-def test_after_a_flush_the_pool_makes_way_for_small_blocks(monkeypatch):
+def test_after_two_flushes_the_pool_makes_way_for_small_blocks(monkeypatch):
     def large_pool():
         return torch.cuda.memory_stats()["reserved_bytes.large_pool.current"]
 
@@ -392,10 +392,12 @@ def test_after_a_flush_the_pool_makes_way_for_small_blocks(monkeypatch):
         memory, large = opened.memory, fill_the_budget()
         memory.exclusively(memory.defragment)
         assert all(holds(tensor, value) for value, tensor in enumerate(large))
-        start_step, before = partial(memory.defragment, only_after_a_flush=True), large_pool()
+        start_step, before = partial(memory.defragment, only_after_flushes=True), large_pool()
         monkeypatch.setattr(memory.device.allocator, "_most_small", BUDGET // 4)
+        flush()
+        resident = shared.resident
         memory.exclusively(start_step)
-        assert large_pool() == before  # nothing has gone wrong yet
+        assert shared.resident == resident > 0
         flush()
         memory.exclusively(start_step)
         assert all(holds(tensor, value) for value, tensor in enumerate(large))
@@ -410,6 +412,7 @@ def test_a_pool_that_flushes_in_every_step_is_rebuilt_ever_less_often(monkeypatc
     class Flush(L.Callback):
         def on_train_batch_end(self, trainer, *_):
             if hasattr(trainer.strategy, "session") and trainer.global_step > 2:
+                flush()
                 flush()
 
     def noting(memory):
