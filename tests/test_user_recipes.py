@@ -10,7 +10,7 @@ import torch
 from accelerate.state import AcceleratorState
 from PIL import Image
 from safetensors.torch import load_file
-from support import ROOT, assert_same_bits
+from support import ROOT, assert_same_bits, needs_a_real_device
 from tokenizers import ByteLevelBPETokenizer
 from transformers import (
     CLIPTextConfig,
@@ -23,6 +23,8 @@ from transformers import (
 )
 
 from teraio_lightning import offload
+
+pytestmark = [pytest.mark.any_device, needs_a_real_device]
 
 
 def tokenizer():
@@ -76,6 +78,7 @@ def save_flux():
 
 
 def test_lora_on_a_diffusers_transformer_with_sampling(monkeypatch):
+    pytest.importorskip("diffusers")
     save_flux()
     sampling = "--size=8", "--prompt-length=16", "--sample-every=3", "--sample-steps=2"
     compare_script(monkeypatch, "diffusers_lora.py", "images", "a dog", *sampling, budget="1MiB")
@@ -84,6 +87,7 @@ def test_lora_on_a_diffusers_transformer_with_sampling(monkeypatch):
 
 @pytest.mark.parametrize("flags", [(), ("--load-in-4bit",)], ids=["bf16", "4-bit"])
 def test_trl_with_lora(monkeypatch, flags):
+    pytest.importorskip("trl")
     torch.manual_seed(0)
     tokenizer().save_pretrained("model")
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 257}

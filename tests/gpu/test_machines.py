@@ -80,6 +80,7 @@ class OtherProgram:
         self.runtime.cudaFree(self.memory)
 
 
+@pytest.mark.whole_card
 def test_a_program_that_takes_memory_in_mid_run_only_slows_the_job():
     class Display(L.Callback):
         def on_train_batch_end(self, trainer, *_):
@@ -96,6 +97,7 @@ def test_a_program_that_takes_memory_in_mid_run_only_slows_the_job():
     assert watch.session.stats.usable < BUDGET - 80 * MIB
 
 
+@pytest.mark.whole_card
 def test_an_operator_waits_for_a_program_that_has_taken_its_memory():
     with open_session(**OPTIONS):
         (

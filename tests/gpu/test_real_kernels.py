@@ -1,8 +1,11 @@
-"""What the stand-in GPU cannot run: cuDNN, flash attention, Triton and compiled blocks."""
+"""What the stand-in GPU cannot run: cuDNN, flash attention, Triton, compiled blocks and bitsandbytes."""
+
+from functools import partial
 
 import pytest
 import torch
 from cuda_support import DATA, compare_on_gpu, delayed_model
+from peft import LoraConfig, inject_adapter_in_model
 from support import MIB, VOCAB, Model, needs_a_real_device
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -64,6 +67,13 @@ def test_attention_with_dropout(backend):
         compare_on_gpu(lambda: Llama(attention_dropout=0.1), LONG, options=ROOMY, precision="bf16-mixed")
 
 
+def test_cudnn_attention_without_deterministic_algorithms():
+    """As users run it. Its sums have a fixed order only while a sequence is one tile long."""
+    torch.use_deterministic_algorithms(False)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        compare_on_gpu(Llama, DATA(6, rows=16, length=64), options=ROOMY, precision="bf16-mixed")
+
+
 def test_blocks_compiled_to_triton():
     def make_model():
         torch.compiler.reset()
@@ -86,3 +96,25 @@ def test_ligers_triton_kernels():
         return model
 
     compare_on_gpu(make_model, LONG, options=ROOMY, precision="bf16-mixed")
+
+
+def test_lora_on_a_4_bit_base():
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def make_model():
+        model = Llama()
+        model.requires_grad_(False)
+        for layer in model.net.model.layers:
+            for name in ("gate_proj", "up_proj", "down_proj"):
+                rows, columns = getattr(layer.mlp, name).weight.shape
+                quantised = bnb.nn.Linear4bit(columns, rows, False, torch.bfloat16, quant_type="nf4")
+                setattr(layer.mlp, name, quantised)
+        inject_adapter_in_model(LoraConfig(target_modules=["q_proj", "v_proj"]), model.net)
+        return model
+
+    compare_on_gpu(make_model, LONG, precision="bf16-mixed")
+
+
+def test_an_8_bit_optimizer():
+    adamw = partial(pytest.importorskip("bitsandbytes").optim.AdamW8bit, lr=1e-3)
+    compare_on_gpu(partial(delayed_model, depth=8, optimizer=adamw))
