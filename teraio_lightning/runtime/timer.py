@@ -13,7 +13,9 @@ from teraio_lightning.planner.trace import LAUNCH_QUEUE
 # Between operators a rank may be waiting for another, which is not compute.
 _LONGEST_SHARED_GAP = 1e-3
 _SHORTEST_OP = 1e-6
-_UNTIMED_OPS = 4096  # bounds the device events that are alive at once
+# With its three events an operator takes four places in the launch queue, so older ones have ended. Keeping
+# their events for longer would only bring the next full garbage collection nearer.
+_UNTIMED_OPS = LAUNCH_QUEUE // 4
 _LAUNCH_SECONDS = 1e-5  # of the host, for one kernel and the fast path
 # Taken off for a full garbage collection. Timing it would take a Python callback, in which the exception of
 # a signal handler is lost.
