@@ -254,9 +254,9 @@ class Store:
         with profiler_label(f"teraio: start {lane.name}"):
             pieces = (part for piece in copy.pieces for part in self.host.pieces(Chunk(*piece[1:])))
             first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
-        lane.moved += copy.size
+        lane.moved += (size := copy.size)
         if self.stamped is not None:
-            self.stamped.append((lane.name, first, last, copy.size))
+            self.stamped.append((lane.name, first, last, size))
         return StreamTransfer(self.device, last, owner)
 
     def _chunks(self, piece: Piece) -> list[Chunk]:

@@ -82,8 +82,10 @@ class Compactor:
 
     def is_scattered(self) -> bool:
         """Whether tensors from before training, or flushes, keep the pool from being one range."""
-        self._flushes = self._allocator.stats().flushes
         return len(self._allocator.segments()) > 1
+
+    def forget_flushes(self) -> None:
+        self._flushes = self._allocator.stats().flushes
 
     def needs_rebuilding(self) -> bool:
         """Asked once a step: whether the allocator keeps flushing, and the pool's shape may be the cause.

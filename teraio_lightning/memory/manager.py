@@ -377,13 +377,23 @@ class MemoryManager:
                 self._next_use,
             )
 
-    def defragment(self, *, only_after_flushes: bool = False) -> None:
-        """Empties a pool that is out of shape, so that it grows back as one piece of the right size."""
-        compactor = self._compactor
-        if compactor and (compactor.needs_rebuilding() if only_after_flushes else compactor.is_scattered()):
-            self.evict_all()
-            self.device.trim()
-            self.check_device()
+    def defragment(self) -> None:
+        """Before planning: makes the pool one range. Earlier flushes then say nothing of its shape."""
+        if compactor := self._compactor:
+            compactor.forget_flushes()
+            if compactor.is_scattered():
+                self._rebuild_pool()
+
+    def defragment_after_flushes(self) -> None:
+        """Before each planned step."""
+        if self._compactor and self._compactor.needs_rebuilding():
+            self._rebuild_pool()
+
+    def _rebuild_pool(self) -> None:
+        """Empties the pool, so that it grows back as one piece of the right size."""
+        self.evict_all()
+        self.device.trim()
+        self.check_device()
 
     def lift_budget(self) -> None:
         self.device.stop()

@@ -49,7 +49,7 @@ class StepController:
         if index == 0:
             self._memory.forget_overhead()
             if training.plan:
-                self._memory.defragment(only_after_flushes=True)
+                self._memory.defragment_after_flushes()
             training.start_step()
         if training.plan or not microbatch:
             self._start([training.recorder], training.prefetcher, index, last)

@@ -112,23 +112,23 @@ class Workspaces:
             self._known.clear()
         call.workspace = self._known[signature] = max(workspace, self._known.get(signature, 0))
         self._largest[op.name] = max(call.workspace, self._largest.get(op.name, 0))
-        if not searching and (after.ooms > before.ooms or signature in self._settled):
-            self._correct(call, outputs, results)
-
-    def _correct(self, call: Call, outputs: list[StorageRecord], results: Callable[[], Any]) -> None:
-        """Gives a convolution that cuDNN ran with its second choice the results of the first."""
-        op = call.op
+        if searching or not (after.ooms > before.ooms or signature in self._settled):
+            return
         if op.hides_oom:
-            self._settled.add(_signature(call))  # PyTorch has no way to make the thread forget its choice
-            for record in outputs:
-                record.last_use = shared.clock
-            self._run_unrefused(call, results())
+            self._correct(call, outputs, results())
         else:
             warnings.warn(
                 f"{op.name} was refused memory and went on without it. If it contains a convolution, cuDNN "
                 "has picked another algorithm, whose last bits may differ from stock's. Raise memory_budget.",
                 stacklevel=2,
             )
+
+    def _correct(self, call: Call, outputs: list[StorageRecord], results: Any) -> None:
+        """Gives a convolution that cuDNN ran with its second choice the results of the first."""
+        self._settled.add(_signature(call))  # PyTorch has no way to make the thread forget its choice
+        for record in outputs:
+            record.last_use = shared.clock
+        self._run_unrefused(call, results)
 
     def _undoing(self, call: Call, is_new: bool) -> Callable[[], object] | None:
         """Returns what takes back an attempt that was refused halfway, or None if nothing can."""

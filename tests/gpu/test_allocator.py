@@ -6,7 +6,6 @@ import random
 import threading
 import warnings
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -392,7 +391,7 @@ def test_after_two_flushes_the_pool_makes_way_for_small_blocks(monkeypatch):
         memory, large = opened.memory, fill_the_budget()
         memory.exclusively(memory.defragment)
         assert all(holds(tensor, value) for value, tensor in enumerate(large))
-        start_step, before = partial(memory.defragment, only_after_flushes=True), large_pool()
+        start_step, before = memory.defragment_after_flushes, large_pool()
         monkeypatch.setattr(memory.device.allocator, "_most_small", BUDGET // 4)
         flush()
         resident = shared.resident
