@@ -11,6 +11,7 @@ import torch
 
 from teraio_lightning.backends import open_device
 from teraio_lightning.libc import Mapping
+from teraio_lightning.torch_private import set_allocator_settings
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -131,7 +132,20 @@ def pinning() -> None:
             unregister()
 
 
+def mapping() -> None:
+    """What growing the allocator's pool costs, and a flush."""
+    torch.cuda.empty_cache()
+    set_allocator_settings("expandable_segments:True")
+    began = time.perf_counter()
+    pages = [torch.empty(20 * MIB, dtype=torch.uint8, device="cuda") for _ in range(100)]
+    each, mapped = 1e6 / len(pages), time.perf_counter()
+    del pages
+    torch.cuda.empty_cache()
+    grow, shrink = (mapped - began) * each, (time.perf_counter() - mapped) * each
+    print(f"a page of 20 MiB: mapped in {grow:.0f} us, unmapped in {shrink:.0f} us")
+
+
 if __name__ == "__main__":
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    for part in (kernels, link, host_costs, pinning):
+    for part in (kernels, link, host_costs, pinning, mapping):
         part()
