@@ -10,6 +10,7 @@ import time
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -137,7 +138,11 @@ class Module(L.LightningModule):
 
 
 def offload_groups(net: Any, device: torch.device) -> None:
-    """diffusers' offloading of whole blocks, with streams. The adapters are hidden from it, and stay."""
+    """diffusers' offloading of whole blocks, with streams, and the two changes that training needs.
+
+    The adapters are hidden from it, and stay. And it offloads a block only when the block's forward returns,
+    which a checkpoint's recomputation cuts short, so backward would end with the whole model on the card.
+    """
     from diffusers.hooks import apply_group_offloading
 
     for module in net.modules():
@@ -147,6 +152,16 @@ def offload_groups(net: Any, device: torch.device) -> None:
                 vars(module)[name] = weight
     streams = {"use_stream": True, "record_stream": True, "non_blocking": True}
     apply_group_offloading(net, device, num_blocks_per_group=1, **streams)
+    blocks = [*net.transformer_blocks, *net.single_transformer_blocks]
+    groups = [block._diffusers_hook.get_hook("group_offloading").group for block in blocks]
+
+    def offload_later_blocks(index: int, *_: Any) -> None:
+        """The next block has ended its backward, and had prefetched the one after it."""
+        for group in groups[index + 1 : index + 3]:
+            group.offload_()
+
+    for index, block in enumerate(blocks):
+        block.register_forward_pre_hook(partial(offload_later_blocks, index))
 
 
 class Sharded(Module):
