@@ -43,7 +43,7 @@ CHANGES = [
     lambda x, y: x.data.t().clamp_(-0.5, 0.5),
     lambda x, y: torch.sin(y.clone(), out=x),
     lambda x, y: exported(x).__imul__(0.5),
-    lambda x, y: torch._foreach_mul_([x, x.t()], 0.99),
+    lambda x, y: torch._foreach_mul_([x[:9], x[9:].t()], 0.99),  # CUDA would race on views that overlap
 ]
 
 
