@@ -14,6 +14,9 @@ from teraio_lightning.runtime.call import Call
 from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.torch_private import storage_of, tree_leaves
 
+# Its meta kernel calls the reserve for backward empty, although that is the largest of its results.
+_UNDERSTATED = ("aten._cudnn_rnn.default",)
+
 
 class _Shape(NamedTuple):
     """A tensor argument, as part of a cache key."""
@@ -46,7 +49,7 @@ class Forecaster:
 
 def forecast(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> int | None:
     """None where only running the operator can tell."""
-    if not op.builtin:
+    if not op.builtin or op.name in _UNDERSTATED:
         return None
     if op.in_place:
         return 0

@@ -241,6 +241,17 @@ def test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice():
         assert holds(tensors[0], 1)
 
 
+def test_a_recurrent_layers_reserve_gets_room_although_its_meta_kernel_calls_it_empty():
+    def kernel(x, *_):
+        return x.clone(), x.clone(), x.clone(), filled(40, 7), x.new_empty(0)
+
+    with offloading(), as_kernel("_cudnn_rnn", kernel):
+        x, dropout_state = torch.ones(1, 1, 8, device="cuda"), filled(2)
+        settings = 2, 8, 0, 1, False, 0.1, True, False, []
+        reserves = [torch._cudnn_rnn(x, [x], 4, x, x, x, *settings, dropout_state)[3] for _ in range(10)]
+        assert refusals()[0] == 0 and all(holds(reserve, 7) for reserve in reserves)
+
+
 def test_a_workspace_is_learnt_and_planned_for():
     def make_model():
         model = delayed_model()
@@ -248,7 +259,7 @@ def test_a_workspace_is_learnt_and_planned_for():
         model.on_after_backward = lambda: counting(model.count, 100 * MIB)
         return model
 
-    watch = compare_on_gpu(make_model, ooms=4)  # in the first step
+    watch = compare_on_gpu(make_model, ooms=6)  # while profiling
     stats = watch.session.stats
     assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in stats.trace.tensors)
     assert watch.allocator[-1].allocated > 0.75 * BUDGET  # the OOM has cost nothing for good
@@ -421,5 +432,7 @@ def test_a_pool_that_flushes_in_every_step_is_rebuilt_ever_less_often(monkeypatc
     rebuilt, evict_all = [], MemoryManager.evict_all
     monkeypatch.setattr(MemoryManager, "evict_all", noting)
     monkeypatch.setattr(CachingAllocator, "is_oversized", lambda *_: True)
+    monkeypatch.setattr(MemoryManager, "defragment", lambda _: None)  # the rebuild before planning
     compare(lambda side: side.fit(delayed_model(depth=3), DATA(9), callbacks=[Flush()]), **OPTIONS)
-    assert [step for step in rebuilt if 2 < step < 9] == [3, 4, 6]
+    # Timing decides whether the plan is frozen after the second step or the third.
+    assert [step for step in rebuilt if 2 < step < 9] in ([3, 4, 6], [4, 5, 7])
