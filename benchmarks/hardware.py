@@ -58,22 +58,28 @@ def link() -> None:
         print("link, {}: {:.1f} GB/s each way; {:.1f} in 16 MiB, {:.1f} in 2 MiB".format(directions, *rates))
 
     square = torch.randn(4096, 4096, dtype=torch.bfloat16, device="cuda")
-    for name, kernel in (("matmul", lambda: square @ square), ("elementwise", lambda: square * 2)):
-        spent = []
-        for copies in (0, 4):
+    small = torch.ones(8, device="cuda")
+    work = {"matmul": lambda: square @ square, "elementwise": lambda: square * 2, "tiny": lambda: small * 2}
+    for name, kernel in work.items():
+        kernel()  # the first call loads it
+        for directions in ("", "up", "down"):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            for _ in range(copies):
-                copy("up and down")
-            torch.cuda._sleep(10**7)
+            torch.cuda.synchronize()
+            for _ in range(4):
+                copy(directions)
+            torch.cuda._sleep(2 * 10**7)  # so that all are queued before the first one runs
             start.record()
+            began = time.perf_counter()
             for _ in range(200):
                 kernel()
+            launch = (time.perf_counter() - began) / 200 * 1e6
             end.record()
             torch.cuda.synchronize()
-            spent.append(start.elapsed_time(end))
-        print(f"{name} beside copies both ways: {spent[1] / spent[0]:.2f} times as long")
+            run = start.elapsed_time(end) / 200 * 1e3
+            print(
+                f"{name} kernel, link {directions or 'idle'}: launched in {launch:.1f} us, runs {run:.1f} us"
+            )
 
-    small = torch.ones(8, device="cuda")
     for _ in range(4):
         copy("down")
     start = time.perf_counter()

@@ -17,7 +17,8 @@ from teraio_lightning.gate.build import find_or_build
 from teraio_lightning.session import Session
 
 pytest.register_assert_rewrite("support")
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which deterministic algorithms require
+# 8 MiB, as on a GeForce card. An H100's default of 32 MiB for each thread would dwarf the tests' budgets.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:2")
 os.environ["USE_HUB_KERNELS"] = "0"  # or transformers downloads kernels on a GPU
 
 from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
@@ -100,7 +101,8 @@ def _accelerate_starts_afresh():
 def _prepare_the_gpu(request, monkeypatch):
     """Outside tests/gpu, budgets are below cuBLAS's workspace, so only tensors count against them.
 
-    The allocator's cap then has room for that workspace and for two more of its smallest segments.
+    The allocator's cap then has room for that workspace and for two more of its smallest segments. Real
+    kernels also have temporaries of over a megabyte, which take pages of 20 MiB.
     """
     if ACCELERATOR != "cuda":
         return
@@ -110,7 +112,8 @@ def _prepare_the_gpu(request, monkeypatch):
     if STANDIN:
         STANDIN.reseed(zlib.crc32(request.node.nodeid.encode()))
     if (mark := request.node.get_closest_marker("small_budget")) or request.path.parent.name != "gpu":
-        room = mark.kwargs.get("room", 4 * MIB) if mark else 4 * MIB
+        room = (mark.kwargs.get("room", 4 * MIB) if mark else 4 * MIB) + (0 if STANDIN else 40 * MIB)
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # which Lightning calls
         weight = torch.ones(8, 8, device="cuda", requires_grad=True)
         torch.addmm(weight[0], weight, weight).sum().backward()  # cuBLAS has a workspace for each thread
         torch.cuda.empty_cache()

@@ -67,12 +67,13 @@ def fit(strategy, model, count=8, resume=None, **settings):
 
 
 def compare(stock, ours, make_model, make_ours=None, **settings):
-    results = []
-    for strategy, make in ((stock, make_model), (ours, make_ours or make_model)):
+    """Stock comes second, since FSDP leaves its model on the GPU, where it would count against the budget."""
+    runs = []
+    for strategy, make in ((ours, make_ours or make_model), (stock, make_model)):
         torch.manual_seed(0)
-        trainer, watch = fit(strategy, make(), **settings)
-        results.append((state_of(trainer), watch.losses))
-    assert_same_bits(*results)
+        runs.append(fit(strategy, make(), **settings))
+    assert_same_bits(*((state_of(trainer), watch.losses) for trainer, watch in runs))
+    trainer, watch = runs[0]
     stats = watch.session.stats
     assert stats.traffic.ssd_read + stats.traffic.host_read > MIB and watch.steps[-1].planned
     assert stats.peak <= stats.budget * 1.1

@@ -153,7 +153,9 @@ def test_recurrent_and_lazy_layers():
             return self.head(self.lstm(self.embed(tokens))[0])
 
     # oneDNN's workspace has no forecast, so its first allocations come as a surprise.
-    compare(lambda side: side.fit(Model(Recurrent()), batches(4, length=16)), within=1.15)
+    # cuDNN wants the weights of all layers at once, and their gradients.
+    data = batches(4, length=16)
+    compare(lambda side: side.fit(Model(Recurrent()), data), within=1.15, memory_budget=2.5 * MIB)
 
 
 @needs_a_real_device
