@@ -115,7 +115,9 @@ def _prepare_the_gpu(request, monkeypatch):
         room = (mark.kwargs.get("room", 4 * MIB) if mark else 4 * MIB) + (0 if STANDIN else 40 * MIB)
         monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # which Lightning calls
         weight = torch.ones(8, 8, device="cuda", requires_grad=True)
-        torch.addmm(weight[0], weight, weight).sum().backward()  # cuBLAS has a workspace for each thread
+        # cuBLAS and cuBLASLt have a workspace for each thread, and recomputation runs on autograd's.
+        weight.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
+        torch.addmm(weight[0], weight, weight).sum().backward()
         torch.cuda.empty_cache()
         start, extra = CudaDevice.start, torch.cuda.memory_reserved() + room
         monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + extra))

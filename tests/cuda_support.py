@@ -50,8 +50,10 @@ class Allocator(L.Callback):
     def on_train_batch_end(self, *_):
         stats = torch.cuda.memory_stats()
         names = "num_ooms", "num_alloc_retries", "allocated_bytes.all.peak", "reserved_bytes.all.peak"
-        self.batches.append(Counted(*map(stats.get, names)))
-        self.reset()
+        now = Counted(*map(stats.get, names))
+        ooms, flushes = (sum(batch[field] for batch in self.batches) for field in range(2))
+        self.batches.append(now._replace(ooms=now.ooms - ooms, flushes=now.flushes - flushes))
+        torch.cuda.reset_peak_memory_stats()  # but not the flushes, by which teraio knows to rebuild the pool
 
 
 def compare_on_gpu(make_model, data=None, *, options=(), callbacks=tuple, steady=2, ooms=0, **settings):

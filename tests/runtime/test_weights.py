@@ -85,6 +85,7 @@ def test_a_pointer_to_a_weight_costs_a_write_only_if_it_is_written_through(chang
 
 
 @needs_a_real_device
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="Inductor does not keep the graph that it compiled")
 def test_compiled_blocks_leave_frozen_weights_clean_and_can_be_recomputed(quick_operators):
     def scenario(side):
         torch.compiler.reset()  # what was compiled without teraio has not kept its graph
