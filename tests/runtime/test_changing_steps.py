@@ -4,6 +4,7 @@ import copy
 import logging
 import random
 from collections import Counter
+from functools import partial
 
 import lightning as L
 import pytest
@@ -14,6 +15,10 @@ from torch import nn
 from teraio_lightning.gate.shared import TRACED
 from teraio_lightning.runtime.forecast import Forecaster
 from teraio_lightning.session import Session
+
+# On the CPU the tokens are older than the session and have no record, so nothing announces that the embedding
+# of a longer batch is larger. Room for the difference is made just after it.
+compare_growing = partial(compare, within=1.03)
 
 
 class Plans(L.Callback):
@@ -29,20 +34,20 @@ class Plans(L.Callback):
 
 def test_lengths_that_change_every_batch():
     lengths, plans = random.Random(0).choices(range(24, 64), k=30), Plans()
-    compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    compare_growing(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
     assert 1 <= len(plans.seen) <= 3
 
 
 def test_a_longer_batch_late_in_a_run_that_fitted():
     lengths = [4] * 4 + [200] + [4]
-    watch = compare(lambda side: side.fit(Model(), batches(length=lengths)), memory_budget=10 * MIB)
+    watch = compare_growing(lambda side: side.fit(Model(), batches(length=lengths)), memory_budget=10 * MIB)
     assert sum(step.written for step in watch.steps[:4]) == 0
 
 
 def test_a_lasting_change_is_planned_for(caplog):
     caplog.set_level(logging.INFO)
     plans = Plans()
-    watch = compare(
+    watch = compare_growing(
         lambda side: side.fit(Model(depth=2), batches(length=[12] * 3 + [64] * 12), callbacks=[plans])
     )
     assert len(plans.seen) == 2 and plans.seen[1].prediction.demand > plans.seen[0].prediction.demand
@@ -76,14 +81,14 @@ def forecasts(monkeypatch):
 
 def test_one_plan_serves_every_length_up_to_the_longest_seen(forecasts):
     lengths, plans = [40, 40, 52, 44, 52, 48, 50, 51], Plans()
-    compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    compare_growing(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
     assert len(plans.seen) == 1 and forecasts[2] > 20 and max(forecasts[step] for step in range(3, 8)) < 5
 
 
 def test_the_longest_batch_yet_is_sized_once_for_all_blocks(forecasts):
     counts = []
     for depth in (2, 6):
-        compare(lambda side, depth=depth: side.fit(Model(depth=depth), batches(length=[40, 40, 52])))
+        compare_growing(lambda side, depth=depth: side.fit(Model(depth=depth), batches(length=[40, 40, 52])))
         counts.append(forecasts.pop(2))
     assert 0 < counts[1] < 1.2 * counts[0]
 
