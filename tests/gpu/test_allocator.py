@@ -432,7 +432,7 @@ def test_a_pool_that_flushes_in_every_step_is_rebuilt_ever_less_often(monkeypatc
     rebuilt, evict_all = [], MemoryManager.evict_all
     monkeypatch.setattr(MemoryManager, "evict_all", noting)
     monkeypatch.setattr(CachingAllocator, "is_oversized", lambda *_: True)
-    monkeypatch.setattr(MemoryManager, "defragment", lambda _: None)  # the rebuild before planning
+    monkeypatch.setattr(Compactor, "is_scattered", lambda _: False)  # no rebuild before planning
     compare(lambda side: side.fit(delayed_model(depth=3), DATA(9), callbacks=[Flush()]), **OPTIONS)
     # Timing decides whether the plan is frozen after the second step or the third.
     assert [step for step in rebuilt if 2 < step < 9] in ([3, 4, 6], [4, 5, 7])
