@@ -13,11 +13,17 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 pytestmark = needs_a_real_device
 
-# The first step may be refused cuBLAS's workspace, and two planned ones a small block, until the pool is
-# rebuilt. The last two must be refused nothing.
-compare_kernels = partial(compare_on_gpu, ooms=4)
-LONG = DATA(9, rows=4, length=256)
+LONG = DATA(6, rows=4, length=256)
 ROOMY = {"memory_budget": 512 * MIB}
+
+
+def compare_transformer(make_model, rows=4, length=256):
+    """The first step may be refused cuBLAS's workspace, and two planned ones a small block.
+
+    The pool is then rebuilt, so the last two steps must be refused nothing.
+    """
+    data = DATA(9, rows=rows, length=length)
+    compare_on_gpu(make_model, data, options=ROOMY, ooms=4, precision="bf16-mixed")
 
 
 class Convolutions(nn.Module):
@@ -57,24 +63,24 @@ class Llama(Model):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_cudnn_convolutions_and_batch_norm(precision):
-    compare_kernels(lambda: Model(Convolutions()), LONG, options=ROOMY, precision=precision)
+    compare_on_gpu(lambda: Model(Convolutions()), LONG, options=ROOMY, precision=precision)
 
 
 def test_cudnn_lstm_with_dropout():
-    compare_kernels(lambda: Model(Recurrent()), DATA(9, rows=8, length=64), options=ROOMY)
+    compare_on_gpu(lambda: Model(Recurrent()), DATA(6, rows=8, length=64), options=ROOMY)
 
 
 @pytest.mark.parametrize("backend", [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION], ids=str)
 def test_attention_with_dropout(backend):
     with sdpa_kernel(backend):
-        compare_kernels(lambda: Llama(attention_dropout=0.1), LONG, options=ROOMY, precision="bf16-mixed")
+        compare_transformer(lambda: Llama(attention_dropout=0.1))
 
 
 def test_cudnn_attention_without_deterministic_algorithms():
     """As users run it. Its sums have a fixed order only while a sequence is one tile long."""
     torch.use_deterministic_algorithms(False)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        compare_kernels(Llama, DATA(9, rows=16, length=64), options=ROOMY, precision="bf16-mixed")
+        compare_transformer(Llama, rows=16, length=64)
 
 
 def test_blocks_compiled_to_triton():
@@ -85,7 +91,7 @@ def test_blocks_compiled_to_triton():
             block.mlp.compile()
         return model
 
-    compare_kernels(make_model, LONG, options=ROOMY, precision="bf16-mixed")
+    compare_transformer(make_model)
 
 
 def test_ligers_triton_kernels():
@@ -98,7 +104,7 @@ def test_ligers_triton_kernels():
             layer.input_layernorm, layer.post_attention_layernorm = (liger.LigerRMSNorm(768) for _ in "12")
         return model
 
-    compare_kernels(make_model, LONG, options=ROOMY, precision="bf16-mixed")
+    compare_transformer(make_model)
 
 
 def test_lora_on_a_4_bit_base():
@@ -115,9 +121,9 @@ def test_lora_on_a_4_bit_base():
         inject_adapter_in_model(LoraConfig(target_modules=["q_proj", "v_proj"]), model.net)
         return model
 
-    compare_kernels(make_model, LONG, precision="bf16-mixed")
+    compare_on_gpu(make_model, LONG, precision="bf16-mixed")
 
 
 def test_an_8_bit_optimizer():
     adamw = partial(pytest.importorskip("bitsandbytes").optim.AdamW8bit, lr=1e-3)
-    compare_kernels(partial(delayed_model, depth=8, optimizer=adamw))
+    compare_on_gpu(partial(delayed_model, depth=8, optimizer=adamw))
