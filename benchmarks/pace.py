@@ -13,6 +13,6 @@ from teraio_lightning.planner.trace import Trace
 
 def simulated_seconds(trace: Trace, plan: Plan, pace: float) -> float:
     """The plan's step if every operator took `pace` times as long as in the trace."""
-    workload = Lifetimes(plan.reordered(trace)).workload(plan.recipes)
+    workload = Lifetimes(trace).workload(plan.recipes)
     paced = replace(workload, seconds=workload.seconds * pace)
     return simulate(paced, plan.machine, from_moves(paced, plan.moves)).prediction.seconds

@@ -126,7 +126,7 @@ def configurations() -> None:
         for size in sizes:
             trace, shares, slowest = paper_trace(model, size), [], 0.0
             for hardware in (machine(), machine(host=host // 2)):
-                plan, seconds = timed_plan(replace(trace, slices=()), hardware, recompute=False)
+                plan, seconds = timed_plan(trace, hardware, recompute=False)
                 baseline = algorithm1(trace, hardware).share_of_ideal
                 shares += [baseline, plan.prediction.share_of_ideal, plan.best_share_of_ideal]
                 slowest = max(slowest, seconds)
@@ -145,7 +145,7 @@ def sweep() -> None:
         "its bound",
         header=True,
     )
-    trace = replace(paper_trace("llama3-8b", 32), slices=())
+    trace = paper_trace("llama3-8b", 32)
     for rate in (2, 4, 8, 16, 32):
         hardware = machine(ssd=rate * GB)
         plans = (make_plan(trace, hardware, recompute=recompute) for recompute in (False, True))
@@ -156,16 +156,11 @@ def sweep() -> None:
 
 
 def bf16() -> None:
-    columns = "offloading", "and recomputation", "update may run early", "bound"
+    columns = "offloading", "and recomputation", "bound"
     show("tokens", *columns, header=True)
     for length, batches in ((8192, 8), (32768, 2)):
         trace, hardware = traced("llama3-8b", 1, length, batches, 1, "bf16-mixed"), machine("h100")
-        late = replace(trace, slices=())
-        plans = (
-            make_plan(late, hardware, recompute=False),
-            make_plan(late, hardware),
-            make_plan(trace, hardware),
-        )
+        plans = make_plan(trace, hardware, recompute=False), make_plan(trace, hardware)
         show(
             f"{batches} x {length}",
             *(plan.prediction.share_of_ideal for plan in plans),

@@ -44,7 +44,6 @@ from teraio_lightning.memory.host_pressure import HostPressure
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
 from teraio_lightning.memory.teardown import Teardown
-from teraio_lightning.runtime.early_update import EarlyUpdate
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.steps import Stats, Steps
 from teraio_lightning.runtime.updates import Updates, restore_groups
@@ -165,7 +164,6 @@ class Session:
         self.memory.exclusively(partial(self.steps.start_microbatch, batch, **options))
 
     def end_microbatch(self, **options: Any) -> None:
-        self.updates.discard_early_results()
         self.steps.end_microbatch(**options)
 
     def start_evaluation(self, batch: Any, kind: Hashable) -> None:
@@ -218,7 +216,6 @@ class Session:
             self._log,
             self._warn,
         )
-        self.updates.early = EarlyUpdate(self.executor) if rank.world_size == 1 else None
         self._guards = Guards(self.executor)
         self._installed.enter_context(self._guards.installed())
         self.is_open = True
@@ -294,7 +291,6 @@ class Session:
     def _tear_down(self, for_good: bool) -> bool:
         for optimizer in list(self._optimizers):
             restore_groups(optimizer)  # in case its step has raised
-        self.updates.discard_early_results()
         self.executor.casts.clear()
         self.memory.residency.write_failure = None
         self.executor.recomputer.restore_all()

@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESIDENCY, BUDGET = "memory/test_residency.py", "memory/test_budget.py"
 ACCESS, ADDRESSES = "intercept/test_direct_access.py", "intercept/test_addresses.py"
 GATE, WEIGHTS, ENDING = "gate/test_gate.py", "runtime/test_weights.py", "safety/test_ending.py"
-EARLY, RANDOM = "runtime/test_early_update.py", "test_random_programs.py"
+RANDOM = "test_random_programs.py"
 
 # Name: the file, its code, what that becomes, and the tests that must notice.
 MUTATIONS = {
@@ -147,18 +147,6 @@ MUTATIONS = {
         "if call.random_state is not None:",
         "if False:",
         RANDOM,
-    ),
-    "a stale early update is kept": (
-        "runtime/early_update.py",
-        " and result.dependencies == self._dependencies(slices[n])",
-        "",
-        EARLY,
-    ),
-    "an early update leaves the old copy": (
-        "memory/residency.py",
-        "record.state, record.ssd_copy, record.host_copy = state, ssd_copy, host_copy",
-        "record.state = state",
-        EARLY,
     ),
     "nothing is prefetched": ("runtime/prefetcher.py", "record.due = base + move.until\n", "return\n", GATE),
     "a stored plan for another job is used": (

@@ -7,7 +7,6 @@ import sys
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import lightning as L
 import pytest
@@ -225,19 +224,6 @@ def compare(scenario, *, accelerator=ACCELERATOR, offloads=True, within=1.0, **o
     assert watch.session.stats.peak <= watch.session.stats.budget * within + KIB
     assert_no_file_is_left()
     return watch
-
-
-@contextmanager
-def moved_update():
-    """Whether moving the update pays depends on timing, which must not decide what is tested."""
-    real = planner._approaches
-
-    def last_alone(*arguments):
-        approaches, bound = real(*arguments)
-        return approaches[-1:], bound
-
-    with patch.multiple(planner, _WORTHWHILE=0.5, _approaches=last_alone):
-        yield
 
 
 @contextmanager

@@ -103,7 +103,7 @@ def run_program(seed, session=None):
 
         def closure(detour=detour):
             results.append(run_step(weights, buffers, optimizer, seed, detour))
-            if detour:  # between backward and the update, where an early update must not show
+            if detour:  # between backward and the update
                 victim = detour.choice(weights)
                 results.append(victim.tolist())
                 state = optimizer.state.get(victim, {}).get("exp_avg")
@@ -143,9 +143,8 @@ def wrong(plan, trace, choose):
             ops = tuple(range(max(position - choose.randrange(4), 0), position + 1))
             sources = tuple(slot for slot in op.inputs if choose.random() < 0.5)
             recipes.append(Recipe(op.outputs[0], after, choose.randrange(after + 1, length), ops, sources))
-    early = tuple(part.number for part in trace.slices if choose.random() < 0.8)
     moves = [move for move in moves if move.tensor in slots]
-    return replace(plan, moves=tuple(moves), recipes=tuple(recipes), early_slices=early)
+    return replace(plan, moves=tuple(moves), recipes=tuple(recipes))
 
 
 def check(seed):
@@ -166,15 +165,15 @@ def check(seed):
         assert budget * 0.4 < InMemory.most <= budget
     assert_same_bits(ours, run_program(seed))
     assert session.stats.traffic.ssd_read > 0
-    return session.stats.recomputed, session.stats.early_slices
+    return session.stats.recomputed
 
 
 def test_random_programs(request):
-    totals = []
+    recomputed = []
     for seed in range(request.config.getoption("--programs")):
         try:
-            totals.append(check(seed))
+            recomputed.append(check(seed))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert all(map(any, zip(*totals, strict=True)))
+    assert any(recomputed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,8 +61,7 @@ class Hooks:
         creates_graph = args[3] and not kwargs.get("accumulate_grad")
         try:
             self._inside = True
-            with nullcontext() if creates_graph else self.loop.around_backward():
-                result = original(*args, **kwargs)
+            result = original(*args, **kwargs)
         finally:
             self._inside = False
         if self._session.is_open:
@@ -103,10 +102,4 @@ class Hooks:
 
 # torch.compile goes on working in the user's modules below the guards, but must leave our own code alone.
 never_compile(Hooks._forward, Hooks._backward, nor_callees=False)
-never_compile(
-    Hooks._starts_forward,
-    Hooks._starts_backward,
-    Hooks._update_scale,
-    Loop.around_backward,
-    Loop.after_backward,
-)
+never_compile(Hooks._starts_forward, Hooks._starts_backward, Hooks._update_scale, Loop.after_backward)

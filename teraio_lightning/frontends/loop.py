@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -69,12 +68,6 @@ class Loop:
             self._evaluating = True
             self._session.start_evaluation(batch, id(module))
         self._calls[id(module)] += 1
-
-    def around_backward(self) -> AbstractContextManager[None]:
-        """The update may start in the last backward pass of a step."""
-        optimizers = list(self._optimizers)
-        ends_step = self._training and len(optimizers) == 1 and self._batches + 1 == self._window
-        return self._session.updates.starting_early(optimizers[0]) if ends_step else nullcontext()
 
     def after_backward(self, *, creates_graph: bool) -> None:
         """A pass that creates a graph is as a rule followed by another, but `torch.func` makes only those."""

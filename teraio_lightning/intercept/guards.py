@@ -183,8 +183,6 @@ class Guards:
         self._executor.access(records, writes=True)
         self._memory.verify(wait=True)
         self._memory.pins.add(records, until)
-        for record in records:
-            record.escaped |= not record.offloadable  # only offloadable ones are pinned
 
 
 def _if_watching(guard: Guard, original: Original, *args: Any, **kwargs: Any) -> Any:

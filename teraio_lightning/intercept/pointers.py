@@ -53,8 +53,6 @@ class Pointers:
     ) -> int | None:
         """Answers `data_ptr` of a tensor or a storage. None if its address never changes."""
         record = self._memory.registry.find(storage)
-        if record and not record.offloadable:
-            record.escaped = True
         if record is None or not (record.offloadable or record.watched):
             return None
         record.name = record.name or unmapped_address(record.size)

@@ -53,7 +53,6 @@ class Counters:
     unplanned_bytes: int = 0  # evicted or fetched outside any plan
     misses: int = 0  # operators that the plan did not expect
     recomputed_bytes: int = 0
-    early_slices: int = 0
     peak: int = 0  # of the steps before this one
 
 

@@ -16,7 +16,6 @@ import itertools
 import weakref
 from collections.abc import Callable
 
-from teraio_lightning.backends.copies import Copy
 from teraio_lightning.backends.store import Store
 from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.errors import OffloadError
@@ -48,9 +47,6 @@ class Residency:
         self.on_offloading: Callable[[], object] = tuple
         self._freeable: list[tuple[float, int, StorageRecord]] = []  # evicting, with a complete copy
         self._order = itertools.count()
-        self._exchanging: (
-            tuple[Storage, int, list[tuple[StorageRecord, int, Copy | None, Copy | None]]] | None
-        ) = None
         self._downloading: dict[StorageRecord, None] = {}  # evicting on a stream, in its order
 
     def evict(self, record: StorageRecord, *, to_host: bool) -> bool:
@@ -239,42 +235,6 @@ class Residency:
             self._place(record, memory)
             native.exchange(record.key, impl_of(memory), RESIDENT)
 
-    def exchange(self, first: StorageRecord, second: StorageRecord) -> None:
-        """Swaps the contents of two live storages of one size, wherever those are."""
-        ours, theirs = first(), second()
-        assert ours is not None and theirs is not None
-        for record, storage in ((first, ours), (second, theirs)):
-            self.cancel(record)
-            self._check_copies(record, storage)
-            record.version, record.checksum, record.watched = record.version + 1, None, True
-        if first.on_side_stream or second.on_side_stream:
-            first.on_side_stream = second.on_side_stream = True
-            if first.state == RESIDENT:
-                self._device.record_streams(ours)
-        places = [
-            (second, first.state, first.ssd_copy, first.host_copy),
-            (first, second.state, second.ssd_copy, second.host_copy),
-        ]
-        self._exchanging = ours, address_of(theirs), places
-        native.exchange(first.key, impl_of(theirs), second.state)
-        self._finish_exchange()
-        for record in (first, second):
-            native.vacate(record.key, False)
-        for record, storage in ((first, ours), (second, theirs)):
-            self.host_copies.keep(record)
-            native.arm(record.key)
-            if record.state == RESIDENT:
-                self._place(record, storage)
-                self.host_copies.offer(record)
-
-    def _finish_exchange(self) -> None:
-        """States and copies follow the memory, if that has been swapped. `recover` may repeat this."""
-        if self._exchanging:
-            storage, address, places = self._exchanging
-            for record, state, ssd_copy, host_copy in places if address_of(storage) == address else ():
-                record.state, record.ssd_copy, record.host_copy = state, ssd_copy, host_copy
-            self._exchanging = None
-
     def copy_of(self, storage: Storage) -> tuple[Storage, int]:
         """An untracked copy with the same skew, and that skew."""
         skew = address_of(storage) % _ALIGNMENT
@@ -298,7 +258,6 @@ class Residency:
     def recover(self) -> None:
         """Starts afresh after an exception inside the runtime. See Note [Interruptions]."""
         self._store.cancel_transfers()
-        self._finish_exchange()
         records = list(self._registry.wrapped.values())
         for record in records:
             record.transfer = record.buffer = None

@@ -17,7 +17,7 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Machine, Plan
 from teraio_lightning.planner.planner import make_plan
-from teraio_lightning.planner.trace import Op, Trace
+from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.units import MIB, format_size
 
 VERSION = 1
@@ -64,9 +64,10 @@ class StoredTrace(BaseModel):
     @field_validator("trace", mode="before")
     @classmethod
     def _without_extra_columns(cls, trace: Any) -> Any:
-        """The format lets an operator's row have further columns, which are ignored."""
-        if isinstance(trace, dict) and isinstance(rows := trace.get("ops"), list):
-            trace["ops"] = [row[: len(Op._fields)] if isinstance(row, list) else row for row in rows]
+        """The format lets the rows of operators and tensors have further columns, which are ignored."""
+        for key, row_type in (("ops", Op), ("tensors", TensorRecord)):
+            if isinstance(trace, dict) and isinstance(rows := trace.get(key), list):
+                trace[key] = [row[: len(row_type._fields)] if isinstance(row, list) else row for row in rows]
         return trace
 
     def planned(self) -> StoredPlan:
@@ -130,15 +131,10 @@ def _check_trace(trace: Trace) -> None:
     length, starts = len(trace.ops), trace.batch_starts
     if not starts or starts[0] != 0 or list(starts) != sorted(starts) or starts[-1] >= length:
         raise ValueError("its batches lie outside its operators")
-    edges = [edge for part in trace.slices for edge in (part.start, part.stop)]
-    if edges != sorted(edges) or not all(
-        0 < s.ready <= edges[0] <= s.start < s.stop <= length for s in trace.slices
-    ):
-        raise ValueError("the slices of its update lie outside its operators")
-    for size, _, name, _, born, dies, twin_of in trace.tensors:
+    for size, _, name, _, born, dies in trace.tensors:
         lasting = born is None and dies is None
         mortal = born is not None and dies is not None and 0 <= born < length and born <= dies < born + length
-        if not (_plausible(size or 1) and (lasting or mortal) and twin_of is None):
+        if not (_plausible(size or 1) and (lasting or mortal)):
             raise ValueError(f"tensor {name!r} has an impossible size or lifetime")
 
     def exists(slot: int, position: int) -> bool:

@@ -70,7 +70,6 @@ class Lifetimes:
         self.movable = np.array([t.movable for t in tensors], bool)
         self.born = np.array([-1 if t.born is None else t.born for t in tensors], np.int64)
         self.dies = np.array([-1 if t.dies is None else t.dies for t in tensors], np.int64)
-        self._twins = _flatten([() if t.twin_of is None else (t.twin_of,) for t in tensors])
         self._reads = _flatten([op.inputs for op in trace.ops])
         self._writes = _flatten([op.writes + op.outputs for op in trace.ops])
         used = np.zeros(len(tensors), bool)
@@ -143,13 +142,7 @@ class Lifetimes:
         end = np.roll(at, -1)
         end[last] = np.where(mortal[last], dies[tensor[last]] + 1, at[first] + length)
         version = np.cumsum(first | changes)
-        # A twin's one period ends its original's last version, and needs no write where that had one.
-        final_version = np.zeros(len(self.size), np.int64)
-        final_version[tensor[last]] = version[last]
-        final_version[self._twins[1]] = final_version[self._twins[0]]
-        version[last] = final_version[tensor[last]]
         idle = np.flatnonzero(end - at > 1)
-        idle = idle[np.argsort(version[idle], kind="stable")]
         shift = at // length * length
         columns = (
             tensor,

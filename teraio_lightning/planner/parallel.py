@@ -14,7 +14,7 @@ def with_state_scaled(trace: Trace, factor: float) -> Trace:
     """With `factor` times the weights, gradients and optimizer state, and so that much to update."""
     tensors = (t if t.kind == "activations" else t._replace(size=int(t.size * factor)) for t in trace.tensors)
     ops = (op._replace(seconds=op.seconds * factor) if op.updates else op for op in trace.ops)
-    return replace(trace, ops=tuple(ops), tensors=tuple(tensors), slices=())
+    return replace(trace, ops=tuple(ops), tensors=tuple(tensors))
 
 
 def exchange_seconds(trace: Trace, ranks: int, link: float, *, sharded: bool) -> float:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from teraio_lightning.planner.early_update import with_early_slices
-from teraio_lightning.planner.trace import Kind, Trace
+from teraio_lightning.planner.trace import Kind
 
 Tier = Literal["ssd", "host"]
 
@@ -84,12 +83,7 @@ class Plan:
     recipes: tuple[Recipe, ...]
     prediction: Prediction
     bound_seconds: float  # no plan for this trace and machine is faster
-    early_slices: tuple[int, ...] = ()  # of the update, which run during backward
     uncapped_seconds: float | None = None  # of a step, if sparing the drive made a difference
-
-    def reordered(self, trace: Trace) -> Trace:
-        """The trace with its update moved, to which `moves` and `recipes` refer."""
-        return with_early_slices(trace, self.early_slices)
 
     @property
     def best_share_of_ideal(self) -> float:

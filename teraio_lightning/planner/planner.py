@@ -12,7 +12,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from teraio_lightning.planner import recompute as recomputation
-from teraio_lightning.planner.early_update import movable_slices, with_early_slices
 from teraio_lightning.planner.lifetimes import Lifetimes, Workload
 from teraio_lightning.planner.plan import Machine, Plan, Recipe
 from teraio_lightning.planner.relaxation import RECOMPUTE, WRITE_PRICE, Relaxation
@@ -41,7 +40,7 @@ _OPS_A_PROGRAM = 25_000  # could be simulated in the time that solving a large o
 _ROUGH_SAMPLES = 96
 _CLOSE_ENOUGH = 1.0005  # times the bound
 _CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
-_WORTHWHILE = 1.02  # what recomputation, and moving the update, must each gain
+_WORTHWHILE = 1.02  # what recomputation must gain
 _AMPLE = 0.9  # of the host tier
 _NOTICEABLE = 1.005
 _NEXT_TO_NOTHING = 0.3e12 / SECONDS_A_DAY  # of writes, at which a consumer drive lasts ten years
@@ -72,18 +71,11 @@ class _Candidate(NamedTuple):
 
 
 class _Approach:
-    """One choice of mechanisms besides offloading."""
+    """The search for a plan that only offloads, or for one that also recomputes."""
 
-    def __init__(
-        self,
-        lifetimes: Lifetimes,
-        machine: Machine,
-        recompute: bool,
-        early: tuple[int, ...] = (),
-    ) -> None:
+    def __init__(self, lifetimes: Lifetimes, machine: Machine, recompute: bool) -> None:
         self._lifetimes, self._machine = lifetimes, machine
-        self.early = early
-        self.handicap = _WORTHWHILE ** (bool(early) + recompute)
+        self.handicap = _WORTHWHILE if recompute else 1.0
         self._workload, self._recipes, self._costs = _choices(lifetimes, recompute)
         self.bound = _bound(lifetimes, machine, recompute)
         length = len(self._workload.seconds)
@@ -108,9 +100,6 @@ class _Approach:
 
     def could_beat(self, score: float) -> bool:
         return self._close_enough * self.handicap < score
-
-    def with_recomputation(self) -> _Approach:
-        return _Approach(self._lifetimes, self._machine, True, self.early)
 
     def release(self) -> None:
         """Frees the solvers, which are most of the planner's memory."""
@@ -166,8 +155,7 @@ class _Approach:
 
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
     lifetimes = Lifetimes(trace)
-    twins = sum(t.size for t in trace.tensors if t.kind != "activations") if movable_slices(trace) else 0
-    excess = lifetimes.plain.peak_demand + twins - machine.memory
+    excess = lifetimes.plain.peak_demand - machine.memory
     if 0 < excess <= machine.host_memory * _AMPLE and machine.host_link >= machine.ssd_read:
         # The drive's bytes would cross the same link, so it has nothing to add, and the programs halve.
         return replace(
@@ -219,7 +207,7 @@ def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
     approaches, bound = _approaches(
         lifetimes, replace(machine, memory=max(machine.memory, least_memory(workload))), recompute
     )
-    chosen, best = _fastest(approaches)
+    best = _fastest(approaches)
     if machine.host_memory:
         # On a stream, a read that is issued before there is room holds up compute until there is.
         schedule = best.outcome.admitted
@@ -230,28 +218,27 @@ def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
         best.recipes,
         replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
         min(bound, best.seconds),
-        chosen.early,
     )
 
 
-def _fastest(approaches: list[_Approach]) -> tuple[_Approach, _Candidate]:
+def _fastest(approaches: list[_Approach]) -> _Candidate:
     """First tries vary, so an approach with a better bound stays in the running after a worse one."""
     leader, *others = sorted(approaches, key=lambda approach: approach.bound * approach.handicap)
     finalists = [leader]
     for other in others:
-        score = finalists[0].first.seconds * finalists[0].handicap
+        score = leader.first.seconds * leader.handicap
         if other.could_beat(score) and other.first.seconds * other.handicap < score:
             finalists.insert(0, other)
         else:
             other.release()
-    chosen, best = finalists[0], finalists[0].best()
+    best = finalists[0].best()
     for other in finalists[1:]:
-        score = best.seconds * chosen.handicap
+        score = best.seconds * finalists[0].handicap
         if other.could_beat(score) and (candidate := other.best()).seconds * other.handicap < score:
-            chosen, best = other, candidate
+            best = candidate
     for finalist in finalists:
         finalist.release()
-    return chosen, best
+    return best
 
 
 def rough_seconds(
@@ -272,31 +259,13 @@ def _bound(lifetimes: Lifetimes, machine: Machine, recompute: bool, more_batches
 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:
-    """Adds mechanisms until little is left to gain. Returns a bound that also holds for those left out."""
-    trace, ideal = lifetimes.trace, lifetimes.trace.seconds
-    approaches = [_Approach(lifetimes, machine, recompute=False)]
-
-    def bound() -> float:
-        return min(approach.bound for approach in approaches)
-
-    def room_to_gain() -> bool:
-        return bound() > ideal * _WORTHWHILE
-
-    if recompute:
-        if not room_to_gain():
-            return approaches, ideal
-        if (recomputing := approaches[0].with_recomputation()).bound * _NOTICEABLE < bound():
-            approaches.append(recomputing)
-    recomputing_pays = bound() * _WORTHWHILE < approaches[0].bound
-    if not (early := movable_slices(trace)):
-        return approaches, bound()
-    if not room_to_gain():
-        return approaches, ideal
-    order = Lifetimes(with_early_slices(trace, early))
-    if least_memory(order.plain) <= machine.memory:
-        approaches.append(_Approach(order, machine, recomputing_pays, early))
-        if recompute and not recomputing_pays:  # it may pay once the update has moved
-            if not room_to_gain():
-                return approaches, ideal
-            approaches.append(approaches[-1].with_recomputation())
-    return approaches, bound()
+    """Those that are worth a search, and a bound that also holds for one that is left out."""
+    offloading, ideal = _Approach(lifetimes, machine, recompute=False), lifetimes.trace.seconds
+    if not recompute:
+        return [offloading], offloading.bound
+    if offloading.bound <= ideal * _WORTHWHILE:
+        return [offloading], ideal
+    recomputing = _Approach(lifetimes, machine, recompute=True)
+    if recomputing.bound * _NOTICEABLE < offloading.bound:
+        return [offloading, recomputing], recomputing.bound
+    return [offloading], offloading.bound

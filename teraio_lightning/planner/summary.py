@@ -28,8 +28,6 @@ def summarise(plan: Plan, budget: int) -> list[str]:
     if plan.recipes:
         size, seconds = format_size(expected.recomputed), expected.recompute_seconds
         lines.append(f"recomputed per step: {size} of activations in {seconds:.2f} s")
-    if plan.early_slices:
-        lines.append("the optimizer's update is spread over the last backward pass")
     if plan.uncapped_seconds:
         cause = "max_ssd_writes" if machine.write_cap else "sparing the drive"
         lines.append(f"{cause} costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed")

@@ -34,16 +34,6 @@ class TensorRecord(NamedTuple):
     movable: bool
     born: int | None = None  # the operator that allocates it; None if it outlasts every step
     dies: int | None = None  # the last operator during which it is allocated
-    twin_of: int | None = None  # it holds the previous contents of that tensor, and shares their SSD copy
-
-
-class Slice(NamedTuple):
-    """A part of the optimizer's update that depends on no other."""
-
-    number: int
-    ready: int  # its gradients are complete before this operator
-    start: int
-    stop: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +43,6 @@ class Trace:
     ops: tuple[Op, ...]
     tensors: tuple[TensorRecord, ...]
     batch_starts: tuple[int, ...] = (0,)
-    slices: tuple[Slice, ...] = ()  # those that could run early
     host_seconds: float = 0.0  # that the host takes to launch the step on a GPU, which it runs ahead of
     launch_seconds: float = 0.0  # of that, for a typical operator
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from teraio_lightning.planner.trace import Op, Slice, Trace
+from teraio_lightning.planner.trace import Op, Trace
 
 
 def with_batches(trace: Trace, count: int) -> Trace:
@@ -36,13 +36,11 @@ def with_batches(trace: Trace, count: int) -> Trace:
             ops.append(op._replace(inputs=inputs, outputs=outputs, writes=writes))
     repeats = range(start, start + extra * period, period)
     starts = (0, *repeats, *(position + extra * period for position in trace.batch_starts[1:]))
-    slices = tuple(Slice(part.number, *(edge + extra * period for edge in part[1:])) for part in trace.slices)
     return replace(
         trace,
         ops=(*ops, *trace.ops[start:]),
         tensors=tuple(tensors),
         batch_starts=starts,
-        slices=slices,
         host_seconds=trace.host_seconds * (1 + extra * period / length),
     )
 

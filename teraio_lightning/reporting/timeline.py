@@ -17,7 +17,7 @@ class Timeline:
 
     def __init__(self, stored: StoredPlan) -> None:
         plan = stored.plan
-        self.trace = trace = plan.reordered(stored.trace)
+        self.trace = trace = stored.trace
         lifetimes, planned = Lifetimes(stored.trace), Lifetimes(trace)
         workload = planned.workload(plan.recipes)
         outcome = simulate(workload, plan.machine, from_moves(workload, plan.moves))

@@ -160,11 +160,6 @@ class TraceMatcher:
             record.slot = slot
             bound[slot] = record.key
 
-    def swap_slots(self, first: StorageRecord, second: StorageRecord) -> None:
-        for record, slot in ((first, second.slot), (second, first.slot)):
-            if slot >= 0:
-                self.bind((slot,), [record])
-
     def record_in(self, slot: int) -> StorageRecord | None:
         return self._registry.at(key) if (key := self._bound[slot]) else None
 

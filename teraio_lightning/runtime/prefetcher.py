@@ -34,7 +34,6 @@ class Prefetcher:
         recomputer: Recomputer,
     ) -> None:
         """`records` are the storages that the trace's tensors were last."""
-        trace = plan.reordered(trace)
         self.plan, self.matcher = plan, TraceMatcher(trace, plan.recipes, records, memory.registry)
         self.next_use = self.matcher.next_use
         self._memory, self._residency, self._recomputer = memory, memory.residency, recomputer

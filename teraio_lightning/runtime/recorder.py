@@ -10,7 +10,7 @@ from typing import NamedTuple
 from teraio_lightning.gate.shared import DEAD
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
-from teraio_lightning.planner.trace import WORKSPACE, Op, Slice, TensorRecord, Trace
+from teraio_lightning.planner.trace import WORKSPACE, Op, TensorRecord, Trace
 from teraio_lightning.runtime.timer import OperatorTimer, Stamps
 
 
@@ -39,7 +39,6 @@ class Recorder:
         self._ops: list[Op] = []
         self._workspaces: dict[int, int] = {}
         self._batch_starts: list[int] = []
-        self._marks: dict[int, dict[str, int]] = defaultdict(dict)
 
     def start_batch(self) -> None:
         self._batch_starts.append(len(self._ops))
@@ -71,10 +70,6 @@ class Recorder:
         """What the last operator allocated and freed again."""
         if size:
             self._workspaces[len(self._ops) - 1] = size
-
-    def mark(self, slice_number: int, event: str) -> None:
-        """Notes that a slice of the update is "ready", or is about to "start", or has come to a "stop"."""
-        self._marks[slice_number][event] = len(self._ops)
 
     def stop(self) -> None:
         self._residency.collect(small_too=True)
@@ -124,9 +119,8 @@ class Recorder:
         for position, size in self._workspaces.items():
             tensors.append(TensorRecord(size, "activations", WORKSPACE, False, position, position))
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
-        marked = (Slice(number, **marks) for number, marks in sorted(self._marks.items()) if len(marks) == 3)
-        slices, launches = tuple(part for part in marked if part.start < part.stop), self._timer.launches
-        trace = Trace(tuple(ops), tuple(tensors), starts, slices, sum(launches), median(launches or [0.0]))
+        launches = self._timer.launches
+        trace = Trace(tuple(ops), tuple(tensors), starts, sum(launches), median(launches or [0.0]))
         return Recording(trace, [records[slot] for slot in kept], steady=not grown)
 
     def _slots_of(self, records: list[StorageRecord]) -> tuple[int, ...]:

@@ -38,7 +38,6 @@ class Stats(NamedTuple):
     traffic: Traffic
     unplanned_fetches: int
     recomputed: int
-    early_slices: int
     steps: int
     trace: Trace | None  # of a training step
     plan: Plan | None
@@ -168,7 +167,6 @@ class Steps:
             self._memory.store.traffic(),
             counters.unplanned_fetches,
             counters.recomputed_bytes,
-            counters.early_slices,
             training.steps,
             training.trace,
             training.plan,

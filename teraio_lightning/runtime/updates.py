@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial, partialmethod
 from typing import Any
 
@@ -20,7 +20,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from teraio_lightning.frames import while_running
 from teraio_lightning.gate.library import is_watching, native
 from teraio_lightning.gate.shared import shared
-from teraio_lightning.runtime.early_update import EarlyUpdate
 from teraio_lightning.runtime.splitting import runs_within
 from teraio_lightning.torch_private import never_compile, parts_of
 
@@ -42,17 +41,12 @@ class _SlicedGroups(list[Group]):
     of them saves can be resumed, even if an exception has left this list in place.
     """
 
-    def __init__(
-        self, whole: list[Group], step: Any, remaining: Callable[[list[Group]], Iterator[Group]]
-    ) -> None:
-        """`remaining` takes all slices, and gives those that have not been updated early."""
+    def __init__(self, whole: list[Group], step: Any) -> None:
         super().__init__(whole)
-        self.whole, self._code, self._remaining = whole, inspect.unwrap(step).__code__, remaining
+        self.whole, self._code = whole, inspect.unwrap(step).__code__
 
     def __iter__(self) -> Iterator[Group]:
-        return (
-            self._remaining(_slices(self[:])) if sys._getframe(1).f_code is self._code else super().__iter__()
-        )
+        return iter(_slices(self[:])) if sys._getframe(1).f_code is self._code else super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)
@@ -69,20 +63,9 @@ class Updates:
         self._in_step: Callable[[], bool] = bool
         self._outermost: int | None = None  # the id of the frame that calls the hooks of that `step`
         self._changing = False
-        self.early: EarlyUpdate | None = None  # with several ranks, gradients change after backward
 
     def is_updating(self) -> bool:
         return self._changing and self._in_step()
-
-    def starting_early(self, optimizer: optim.Optimizer) -> AbstractContextManager[None]:
-        """Surrounds a backward pass that this optimizer's `step` is expected to follow."""
-        if not (self.early and _sliceable_base(optimizer)):
-            return nullcontext()
-        return self.early.during_backward(optimizer, lambda: _slices(optimizer.param_groups))
-
-    def discard_early_results(self) -> None:
-        if self.early:
-            self.early.discard()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -94,11 +77,7 @@ class Updates:
             return None
         restore_groups(optimizer)
         if base := _sliceable_base(optimizer):
-            optimizer.param_groups = _SlicedGroups(
-                optimizer.param_groups,
-                base.step,
-                partial(self.early.finish, optimizer) if self.early else iter,
-            )
+            optimizer.param_groups = _SlicedGroups(optimizer.param_groups, base.step)
         if self._in_step():  # a subclass that calls its base's `step`, or a wrapper around another optimizer
             return None
         # Hooks are not told of an exception, but the end of the frame that calls them shows it.
@@ -114,8 +93,7 @@ class Updates:
 
         def then_start() -> Any:
             self._changing = False
-            with self.starting_early(optimizer):
-                loss = closure()
+            loss = closure()
             self._start(optimizer)
             return loss
 
@@ -133,7 +111,6 @@ class Updates:
         restore_groups(optimizer)
         if self._outermost == id(sys._getframe(1)) and self._in_step():
             self._outermost, self._in_step, self._changing = None, bool, False
-            self.discard_early_results()
             self._on_end(optimizer)
 
 

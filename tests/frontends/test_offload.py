@@ -19,7 +19,6 @@ from support import (
     batches,
     compare_loop,
     loss_of,
-    moved_update,
     needs_a_real_device,
 )
 
@@ -85,7 +84,7 @@ def test_a_model_from_before_and_a_stored_plan(capsys):
     assert capsys.readouterr().err.count("profiling skipped") == 1
 
 
-def test_the_update_starts_in_backward_unless_the_loop_then_does_otherwise():
+def test_a_loop_that_changes_gradients_and_skips_an_update_once_planned():
     def loop(run):
         net, optimizer = built()
         for index, tokens in enumerate(data(9)):
@@ -97,9 +96,7 @@ def test_the_update_starts_in_backward_unless_the_loop_then_does_otherwise():
                 optimizer.zero_grad()
         return state(net, optimizer)
 
-    with moved_update():
-        _, session = compare_loop(loop, memory_budget=2.5 * MIB, recompute=False)
-    assert session.stats.early_slices
+    assert compare_loop(loop, memory_budget=2.5 * MIB, recompute=False)[0].planned
 
 
 def test_a_grad_scaler_that_skips_steps():

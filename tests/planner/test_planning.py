@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from algorithm1 import algorithm1
 
-from teraio_lightning.planner.early_update import movable_slices, with_early_slices
 from teraio_lightning.planner.folding import Folding
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan, rough_seconds
 from teraio_lightning.planner.schedule import from_moves, least_memory
 from teraio_lightning.planner.simulator import simulate
-from teraio_lightning.planner.trace import Op, Slice, TensorRecord, Trace
+from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches, with_largest_batch_throughout
 from teraio_lightning.planner.wear import describe_remedies
 from teraio_lightning.units import parse_size
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("full_effort")
 
 
 def network(seed, batches, frozen=False, clipped=False):
-    choose, ops, tensors, starts, ready, slices = random.Random(seed), [], [], [], {}, []
+    choose, ops, tensors, starts = random.Random(seed), [], [], []
     layers = range(choose.randrange(12, 30))
     sizes = [[choose.randrange(1, 9) * 1000 for _ in layers] for _ in range(2)]
     seconds = [choose.uniform(0.5, 2) for _ in layers]
@@ -63,13 +62,11 @@ def network(seed, batches, frozen=False, clipped=False):
             else:
                 gradients[k] = (new(sizes[0][k], "gradients"),)
                 run("backward", 2 * seconds[k], (*saved[k], weights[k]), gradients[k])
-            ready[k] = len(ops)
     for k in gradients if clipped else ():
         run("clip", 0.01, gradients[k], (), gradients[k])
     for k in sorted(gradients):
-        slices.append(Slice(k, ready[k], len(ops), len(ops) + 1))
         run("update", 0.02, (weights[k], states[k], *gradients[k]), (), (weights[k], states[k]))
-    return Trace(tuple(ops), tuple(tensors), tuple(starts), tuple(slices))
+    return Trace(tuple(ops), tuple(tensors), tuple(starts))
 
 
 def random_case(seed):
@@ -85,9 +82,8 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_no_plan_exceeds_a_limit_or_uses_what_is_away(seed):
-    original, machine = random_case(seed)
-    plan = make_plan(original, machine)
-    trace = plan.reordered(original)
+    trace, machine = random_case(seed)
+    plan = make_plan(trace, machine)
     workload, length = Lifetimes(trace).workload(plan.recipes), len(trace.ops)
     outcome = simulate(workload, machine, from_moves(workload, plan.moves))
     assert outcome.prediction.seconds == plan.prediction.seconds >= plan.bound_seconds * 0.99
@@ -143,21 +139,17 @@ def test_a_fast_drive_needs_no_other_mechanism_and_writes_little():
     trace = network(1, 2)
     demand = Lifetimes(trace).plain.peak_demand
     plan = make_plan(trace, Machine(int(demand * 0.9), 1e9, 1e9))
-    assert plan.prediction.share_of_ideal > 0.999 and not plan.recipes and not plan.early_slices
+    assert plan.prediction.share_of_ideal > 0.999 and not plan.recipes
     assert 0 < sum(plan.prediction.ssd_written.values()) < demand * 0.2
 
 
-def test_each_mechanism_is_used_where_it_gains():
+def test_recomputation_is_used_where_it_gains():
     trace = network(2, 2)
     demand = Lifetimes(trace).plain.peak_demand
-    machine, late = Machine(demand // 3, *[1.0 * demand / trace.seconds] * 2), replace(trace, slices=())
-    plain, recomputing, early = (
-        make_plan(late, machine, recompute=False),
-        make_plan(late, machine),
-        make_plan(trace, machine),
-    )
-    assert plain.prediction.seconds > recomputing.prediction.seconds > early.prediction.seconds
-    assert not plain.recipes and recomputing.recipes and early.early_slices
+    machine = Machine(demand // 3, *[1.0 * demand / trace.seconds] * 2)
+    plain, recomputing = make_plan(trace, machine, recompute=False), make_plan(trace, machine)
+    assert plain.prediction.seconds > recomputing.prediction.seconds
+    assert not plain.recipes and recomputing.recipes
 
 
 def test_what_is_unchanged_is_not_written_to_the_host_tier_again():
@@ -177,23 +169,16 @@ def test_the_ssd_adds_nothing_to_the_link_that_it_shares():
     assert least > 1.1 * trace.seconds
 
 
-def test_with_clipping_the_update_stays_where_it_is():
-    assert movable_slices(network(0, 1)) and not movable_slices(network(0, 1, clipped=True))
-
-
 def test_repeating_a_batch_equals_tracing_more_of_them():
     stretched, traced = with_batches(network(3, 3), 6), network(3, 6)
-    assert (stretched.batch_starts, stretched.slices) == (traced.batch_starts, traced.slices)
+    assert stretched.batch_starts == traced.batch_starts
     assert np.array_equal(Lifetimes(stretched).plain.demand, Lifetimes(traced).plain.demand)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_bound_covers_every_combination_of_mechanisms(seed):
+def test_the_bound_also_covers_recomputation(seed):
     trace, machine = random_case(seed)
-    orders = trace, with_early_slices(trace, movable_slices(trace))
-    least = make_plan(trace, machine).bound_seconds
-    for order in orders:
-        assert least <= rough_seconds(Lifetimes(order), machine) * 1.005
+    assert make_plan(trace, machine).bound_seconds <= rough_seconds(Lifetimes(trace), machine) * 1.005
 
 
 def written(plan):
@@ -242,7 +227,7 @@ def test_any_batch_of_a_step_may_be_as_long_as_the_longest():
 
 
 def test_reads_and_writes_that_take_turns_are_planned_so_and_reads_alone_get_the_full_rate():
-    trace = replace(network(2, 2), slices=())
+    trace = network(2, 2)
     demand = Lifetimes(trace).plain.peak_demand
     machine = Machine(demand // 4, *[demand / trace.seconds] * 2)
     both, turns = (make_plan(trace, replace(machine, ssd_duplex=d), recompute=False) for d in (2, 1))
@@ -267,7 +252,7 @@ def test_a_frozen_weight_has_one_tier_and_keeps_its_room_there():
 
 
 def test_a_busy_host_is_given_fewer_moves_and_its_time_is_predicted():
-    trace = replace(network(2, 2), slices=())
+    trace = network(2, 2)
     demand = Lifetimes(trace).plain.peak_demand
     machine = Machine(int(demand * 0.6), 0, 0, 2 * demand, 50 * demand / trace.seconds)
     busy = replace(trace, host_seconds=trace.seconds, launch_seconds=trace.seconds / len(trace.ops))

@@ -72,8 +72,7 @@ def test_version_1_opens_whole():
     save_plan(Path("again.json"), stored)
     again = json.loads(Path("again.json").read_text())
     assert again["trace"]["ops"] == [row[:7] for row in released["trace"]["ops"]]
-    assert again["trace"]["tensors"] == released["trace"]["tensors"]
-    assert again["trace"]["slices"] == released["trace"]["slices"]
+    assert again["trace"]["tensors"] == [row[:6] for row in released["trace"]["tensors"]]
     assert released["measured"].items() <= again["measured"].items()
     assert released["plan"]["machine"].items() <= again["plan"]["machine"].items()
     assert (again["fingerprint"], again["budget"]) == (released["fingerprint"], released["budget"])
@@ -101,7 +100,6 @@ def edited(*keys, to):
         (edited("budget", to=0), "impossible"),
         (edited("trace", "ops", 0, 2, to=[10**6]), "impossible time or tensor"),
         (edited("trace", "tensors", 0, 0, to=10**30), "impossible size"),
-        (edited("trace", "slices", 0, 3, to=10**9), "slices"),
         (edited("plan", "machine", "ssd_read", to=0), "bandwidth"),
         (edited("measured", "seconds", to=-1), "impossible"),
     ],

@@ -23,7 +23,6 @@ from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.planner.parallel import with_state_scaled
 from teraio_lightning.planner.trace import TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches
-from teraio_lightning.runtime.early_update import EarlyUpdate
 from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.updates import Updates
 from teraio_lightning.tools.estimation.fake import FakeExecutor, simulating
@@ -49,7 +48,6 @@ def trace_module(
         module, traced = executor.copy_of(module), min(batches, DISTINCT_BATCHES)
         recording = _Recording(executor, traced, reuse_casts=devices == 1)
         updates = Updates(lambda _: recording.label(module.trainer), lambda _: None)
-        updates.early = EarlyUpdate(executor)
         executor.step.is_updating = updates.is_updating
         stack.enter_context(updates.installed())
         Trainer(
