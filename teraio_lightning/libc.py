@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,7 +13,6 @@ import torch
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _PUNCH_HOLE_KEEP_SIZE = 0x03
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF, _NO_NEW_PRIVILEGES = 444, 445, 446, 38  # for Landlock
 _SIGACTION_SIZE = 256  # more than `struct sigaction` takes anywhere
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -75,22 +73,6 @@ def discard(address: int, size: int) -> None:
 def punch_hole(fd: int, offset: int, length: int) -> None:
     """Gives disk space back. Where the file system cannot, it comes back when the file closes."""
     _libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, offset, length)
-
-
-def allow_writes_only_under(directories: Iterable[str]) -> None:
-    """For this thread and all that it starts, for good. Before Linux 5.13 there is no Landlock to do that."""
-    version = _libc.syscall(_CREATE_RULESET, None, 0, 1)
-    # Writing, removing and making files; from version 2 also moving them, and from 3 truncating them.
-    rights = 0x1FF2 | (version >= 2) << 13 | (version >= 3) << 14
-    if version < 1 or (rules := _libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), 8, 0)) < 0:
-        return
-    for directory in filter(os.path.isdir, directories):
-        descriptor = os.open(directory, os.O_PATH)
-        _libc.syscall(_ADD_RULE, rules, 1, struct.pack("=Qi", rights, descriptor), 0)
-        os.close(descriptor)
-    _libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    _libc.syscall(_RESTRICT_SELF, rules, 0)
-    os.close(rules)
 
 
 def trim_heap() -> None:

@@ -93,27 +93,6 @@ PATCHES = {
     "backward": Patch("torch.autograd:_engine_run_backward", "Finds the end of a batch."),
     "update_scale": Patch("torch:amp.GradScaler.update", "Finds the steps that a GradScaler skips."),
     "build_ddp": Patch("torch:nn.parallel.DistributedDataParallel.__init__", "Makes its buckets fit."),
-    # tools/estimation/sandbox.py, only in the process that traces a script for `teraio estimate`
-    "names_a_device": Patch(
-        "torch:autocast.__init__ lightning.pytorch:Trainer.__init__ pytorch_lightning:Trainer.__init__ "
-        "lightning.fabric:Fabric.__init__",
-        "The CPU stands in for the GPU.",
-    ),
-    "asks_for_bf16": Patch(
-        "torch.cuda:is_bf16_supported transformers.training_args:is_torch_bf16_gpu_available",
-        "Scripts refuse to start, or choose fp32, without it.",
-    ),
-    "needs_a_gpu": Patch(
-        "torch.cuda:synchronize torch.cuda:set_device torch.cuda:reset_peak_memory_stats", "They would raise."
-    ),
-    "opens": Patch("builtins:open io:open os:open", "The script's files go to a temporary mirror."),
-    "looks_up": Patch("os:stat os:lstat os:listdir os:scandir os:chdir", "It finds them there again."),
-    "makes_directory": Patch("os:mkdir", "Likewise."),
-    "changes_files": Patch(
-        "os:remove os:unlink os:rmdir os:rename os:replace os:symlink os:chmod os:utime shutil:rmtree",
-        "A script that clears its output folder must not delete the real run's results.",
-    ),
-    "saves_tensors": Patch("torch:save safetensors.torch:save_file", "There are no real weights to save."),
 }
 
 _ABSENT = object()

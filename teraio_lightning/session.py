@@ -189,7 +189,7 @@ class Session:
         if Session.current is not self:
             return
         try:
-            self._end_training()
+            self.end_training()
         finally:
             if not self.is_open or self.memory.exclusively(self._tear_down, for_good):
                 self._release()
@@ -276,7 +276,7 @@ class Session:
             return directory
         raise FileNotFoundError("there is no offload directory")
 
-    def _end_training(self) -> None:
+    def end_training(self) -> None:
         """From here on the session only fetches and evicts on demand."""
         self.gives_way = lambda: True
         on_end, self.on_end = self.on_end, lambda: None
@@ -346,7 +346,7 @@ def _at_exit() -> None:
     """Later exit handlers may still use the model, so the session stays, and does without its threads."""
     if session := Session.current:
         try:
-            session._end_training()
+            session.end_training()
         finally:
             if session.is_open:
                 session.memory.exclusively(session.store.threads.close)

@@ -1,1 +1,1 @@
-"""The entry points: Lightning's strategies, Fabric, `offload` and `teraio run`. Each drives a `Session`."""
+"""The entry points: Lightning's strategies, Fabric and `offload`. Each drives a `Session`."""

@@ -31,6 +31,7 @@ class Loop:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.on_first_use: Callable[[], object] | None = None  # of any model
+        self.on_step: Callable[[], object] = tuple  # called after each training step
         self._registered: WeakSet[Module] = WeakSet()
         self._trained: WeakSet[Module] = WeakSet()  # called with gradients on
         self._evaluated: WeakSet[Module] = WeakSet()
@@ -130,6 +131,8 @@ class Loop:
             self._batches, self._window = 0, self._batches if typical else self._window
             self._stepped.clear()
         self._session.end_microbatch(ends_step=ends_step, shortest=shortest, may_freeze=may_freeze)
+        if ends_step:
+            self.on_step()
 
     def _end_evaluation(self) -> None:
         if self._evaluating:

@@ -23,9 +23,7 @@ class StorageRecord(Record):
     owner: object  # keeps the gate's part allocated
 
     label: tuple[Kind, str] | None = None
-    exposures = (
-        0  # the part of `version` that counts pointers and arrays handed out, and not writes
-    )
+    exposures = 0  # the part of `version` that counts pointers and arrays handed out, and not writes
     stays_resizable = False  # its owner resizes it, as FSDP2 does, so it must not end as a mapping
     name = 0  # see `Address`
     skew = 0  # of the original address from PyTorch's alignment, since kernels may round by it

@@ -7,6 +7,7 @@ runtime from checking that a stored plan suits today's machine and planner.
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -76,7 +77,14 @@ class StoredTrace(BaseModel):
         return StoredPlan(self.fingerprint, self.budget, self.trace, plan, self.measured)
 
 
+def _refuse_special_file(path: Path) -> None:
+    """Reading a pipe or a device may never end, and saving would put a file in its place."""
+    if os.path.exists(path) and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file, so it cannot hold a plan. Name another file.")
+
+
 def save_plan(path: Path, stored: StoredPlan) -> None:
+    _refuse_special_file(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -86,7 +94,18 @@ def save_plan(path: Path, stored: StoredPlan) -> None:
         partial.unlink(missing_ok=True)
 
 
+def is_plan_file(path: Path) -> bool:
+    """As opposed to a model's config. What is neither a file nor a directory is left to `load_trace`."""
+    with suppress(OSError):
+        if not path.is_file():
+            return path.exists() and not path.is_dir()
+        with path.open("rb") as file:
+            return b'"fingerprint"' in file.read(4096)
+    return False
+
+
 def load_trace(path: Path) -> StoredTrace:
+    _refuse_special_file(path)
     try:
         if (size := path.stat().st_size) > _LARGEST_FILE:
             raise ValueError(

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from teraio_lightning.planner.trace import Kind
 
 Tier = Literal["ssd", "host"]
+UNMEASURED = 1.0  # the rate of a link that the job had no use for
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Machine:
     ssd_read: float  # 0 if there is no drive
     ssd_write: float
     host_memory: int = 0
-    host_link: float = 1.0
+    host_link: float = UNMEASURED
     write_cap: float | None = None  # on the SSD's mean rate of writing
     ssd_duplex: float = 2.0
     host_duplex: float = 2.0

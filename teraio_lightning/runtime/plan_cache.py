@@ -84,7 +84,7 @@ class PlanCache:
             except OSError as error:
                 self._warn(f"The plan was not saved: {error}. Set plan_file to a writable path.")
         elif self._path and (plan.moves or plan.recipes):
-            with suppress(OSError):  # many containers have no writable home
+            with suppress(OSError, ConfigError):  # many containers have no writable home
                 save_plan(self._path, stored)
                 for old in sorted(self._path.parent.glob("*.json"), key=os.path.getmtime)[:-_MOST_CACHED]:
                     old.unlink()

@@ -16,7 +16,7 @@ from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.parallel import describe_choice, exchange_seconds, seconds_the_other_way
-from teraio_lightning.planner.plan import Machine, Plan
+from teraio_lightning.planner.plan import UNMEASURED, Machine, Plan
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.units import MIB, round_up
@@ -41,7 +41,7 @@ class PlanMaker:
         demand = Lifetimes(trace).plain.peak_demand
         if demand <= limit:
             # A model that fits must cause no traffic, not even to measure a drive.
-            return make_plan(trace, Machine(limit, 1.0, 1.0))
+            return make_plan(trace, Machine(limit, UNMEASURED, UNMEASURED, memory.store.host.usable))
         if training:
             sizes = np.sort([0, *(tensor.size for tensor in trace.tensors if tensor.movable)])
             self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
@@ -69,7 +69,7 @@ class PlanMaker:
     def _machine(self) -> Machine:
         store = self._memory.store
         machine = Machine(
-            self._budget.limit, 0, 0, store.host.usable, 1.0, self._write_cap, sparing=self._sparing
+            self._budget.limit, 0, 0, store.host.usable, UNMEASURED, self._write_cap, sparing=self._sparing
         )
         if store.files:
             drive = store.share_of_speed()

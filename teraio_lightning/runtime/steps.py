@@ -77,6 +77,7 @@ class Steps:
         self.on_step: list[Callable[[Measurement], None]] = []
         self.inference_plan: Plan | None = None  # the latest, as long as nothing has been trained
         self.has_updated = False  # whether an optimizer has stepped in the running batch
+        self.is_trial = False  # the run ends after a few steps, and is to show what the job is like today
         self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
         self._measured: Measurement | None = None
         self._stopped = self._has_announced = False
@@ -224,13 +225,17 @@ class Steps:
         file.identify(describe_job(list(self._modules), self._optimizers, batch, settings))
         shared.slice_size = int(file.budget * SLICE)
         stored, file.stored = file.stored, None
-        if stored is None:
+        if stored is None or self.is_trial:
             return
         if stored.fingerprint != file.fingerprint:
             self._log("the stored plan is for another model, batch or setting, and will be replaced.")
             return
         trace = stored.trace
-        file.save(trace, plan := self._planner.plan(trace, "the stored trace"))
+        plan = self._planner.plan(trace, "the stored trace")
+        if self._write_limit.refuses(plan):  # the code may have changed since, perhaps on teraio's advice
+            self._log("the stored trace would write too much to the drive, so the step is profiled again.")
+            return
+        file.save(trace, plan)
         named = {record.label: record for record in self._memory.registry.all() if record.label}
         records = [named.pop((t.kind, t.name), None) for t in trace.tensors]
         self._training.follow(trace, plan, records, is_stored=True)
@@ -244,6 +249,6 @@ class Steps:
             lines.append(self._planner.compare_with_sharding(trace, plan, self._world_size))
         self._log("\n  ".join([headline, *summarise(plan, self._memory.budget.total), *lines]))
         # A later plan must not end a run that has work to lose.
-        may_refuse, self._has_announced = not self._has_announced, True
+        may_refuse, self._has_announced = not (self._has_announced or self.is_trial), True
         if warning := self._write_limit.judge(trace, plan, self._optimizers, may_refuse=may_refuse):
             self._warn(warning)

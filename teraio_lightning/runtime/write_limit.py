@@ -53,16 +53,18 @@ class WriteLimit:
             self._store.threads.note(STALL, waiting)
             waiting = time.perf_counter()
 
+    def refuses(self, plan: Plan) -> bool:
+        """Whether the steps that are known to be left would use up the default allowance."""
+        return self._seconds_allowed(plan) < _steps_left() * plan.prediction.seconds < inf
+
     def judge(
         self, trace: Trace, plan: Plan, optimizers: Iterable[torch.optim.Optimizer], *, may_refuse: bool
     ) -> str | None:
         """Returns a warning if the plan will use up the default allowance, or raises if that is certain."""
-        if not (self._is_default and self._allowance):
-            return None
         seconds, written = plan.prediction.seconds, sum(plan.prediction.ssd_written.values())
-        lasts = self._allowance.lasts(written / seconds, self._written(), self._elapsed())
-        if (steps := _steps_left(sys._getframe())) * seconds <= lasts:
+        if (lasts := self._seconds_allowed(plan)) == inf or (steps := _steps_left()) * seconds <= lasts:
             return None
+        assert self._allowance is not None
         parameters = (
             p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
         )
@@ -82,6 +84,13 @@ class WriteLimit:
             )
         return f"{message} Once it reaches the cap, steps wait so as to stay within it."
 
+    def _seconds_allowed(self, plan: Plan) -> float:
+        """Until training under that plan has used up the default allowance. Infinite if there is none."""
+        if not (self._is_default and self._allowance):
+            return inf
+        rate = sum(plan.prediction.ssd_written.values()) / plan.prediction.seconds
+        return self._allowance.lasts(rate, self._written(), self._elapsed())
+
     def _written(self) -> int:
         return self._store.traffic().ssd_written - self._before
 
@@ -89,8 +98,9 @@ class WriteLimit:
         return time.perf_counter() - self._start
 
 
-def _steps_left(frame: FrameType | None) -> float:
+def _steps_left() -> float:
     """Asks Lightning's or Hugging Face's Trainer, if one is among the callers. Infinite if unknown."""
+    frame: FrameType | None = sys._getframe()
     while frame:
         package = package_of(frame)
         trainer = (

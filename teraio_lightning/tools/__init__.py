@@ -1,1 +1,1 @@
-"""What works without training: the `teraio` command, estimates, the doctor and export."""
+"""The `teraio` command: `run`, estimates, the doctor and export."""

@@ -11,13 +11,13 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from teraio_lightning.config import OPTIONS, TeraIOConfig, advice_for
+from teraio_lightning.config import OPTIONS, TeraIOConfig, advice_for, parse_count
 from teraio_lightning.errors import ConfigError, TeraIOError
 
 # Each command imports what it needs: PyTorch and Lightning take seconds, which `--help` must not.
 
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
-# Their defaults are those of `estimate`.
+# Their defaults are those of `estimate`. For a plan file, the hardware defaults to that of its run.
 ESTIMATE_OPTIONS = {
     "batch_size": "sequences in one batch on one GPU (default: 1)",
     "sequence_length": "tokens in one sequence, or patches in one image or video (default: 2048)",
@@ -56,10 +56,9 @@ def main() -> int:
 
 
 def _parse(words: list[str]) -> dict[str, Any]:
-    """What follows the script of an estimate is the script's own, as it is for `teraio run`."""
+    """An estimate refuses a script with advice, which an error about that script's flags would hide."""
     ends = [at + 1 for at, word in enumerate(words) if word.endswith(".py") and words[0] == "estimate"]
-    options = vars(_parser().parse_args(words[: ends[0]] if ends else words))
-    return options | ({"arguments": words[ends[0] :]} if ends else {})
+    return vars(_parser().parse_args(words[: ends[0]] if ends else words))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         else:
             _add_option(command, name, str(field.description).replace("%", "%%"))
     command.add_argument("--report", metavar="FILE", help="write the HTML page about the plan at the end")
+    command.add_argument(
+        "--stop-after", "--stop_after", metavar="N", help="end after N steps, and say what would be faster"
+    )
     command.add_argument("-m", dest="is_module", action="store_true", help="what follows is a module")
     command.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     command.set_defaults(run=_run)
@@ -96,12 +98,11 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser(
         "estimate",
-        help="simulate a training script or a Hugging Face model; needs no GPU",
-        usage="%(prog)s [options] (SCRIPT [arguments] | MODEL)",
+        help="simulate a Hugging Face model, or a run's plan file on other hardware; needs no GPU",
     )
     command.add_argument(
         "model",
-        help="a script, a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b",
+        help="a plan file, a config.json, a directory, a hub name, llama3-8b, llama3-70b or granite-code-8b",
     )
     for name, text in ESTIMATE_OPTIONS.items():
         _add_option(command, name, text, float if name == "gradient_clip_val" else str)
@@ -145,13 +146,14 @@ def _add_option(command: argparse.ArgumentParser, name: str, text: str, kind: ty
     command.add_argument(*spellings, default=argparse.SUPPRESS, type=kind, metavar="X", help=text)
 
 
-def _run(command: list[str], **options: Any) -> int:
-    from teraio_lightning.frontends.script import run
+def _run(command: list[str], stop_after: str | None, **options: Any) -> int:
+    from teraio_lightning.tools.run import run
 
     command = command[command[:1] == ["--"] :]
     if not command:
         raise ConfigError("Name what to run: teraio run [options] script.py [arguments], or -m module.")
-    return run(command[0], command[1:], **options)
+    steps = None if stop_after is None else parse_count("--stop-after", stop_after)
+    return run(command[0], command[1:], stop_after=steps, **options)
 
 
 def _run_trainer() -> int:

@@ -52,6 +52,36 @@ def test_a_run_that_is_known_to_be_too_long_is_refused_when_its_plan_is_frozen(c
         assert part in str(error.value)
 
 
+def test_only_what_this_run_has_profiled_can_refuse_it(clock):
+    """A cached trace does not know of a change to the code, such as the one that the refusal advised."""
+
+    def fit_for_long(**options):
+        model = Model(depth=2, optimizer=lambda parameters: torch.optim.SGD(parameters, **options))
+        stop = L.pytorch.callbacks.LambdaCallback(
+            on_train_batch_end=lambda trainer, *_: setattr(trainer, "should_stop", trainer.global_step == 4)
+        )
+        side = Side(TIGHT | {"memory_budget": 3 * MIB})
+        side.fit(model, batches(5, rows=1, length=4), max_epochs=100, callbacks=[stop])
+        return side.watch.steps
+
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="The 498 steps that are left"):
+            fit_for_long(momentum=0.9)
+    assert [step.written for step in fit_for_long()] == [0] * 4
+
+
+def test_a_trial_is_not_refused(clock):
+    class MakeTrial(L.Callback):
+        def on_train_start(self, trainer, _):
+            trainer.strategy.session.steps.is_trial = True
+
+        def on_train_batch_end(self, trainer, *_):
+            trainer.should_stop = trainer.global_step == 3
+
+    with pytest.warns(match="TBW lasts"):
+        assert len(fit(5, max_epochs=100, callbacks=[MakeTrial()]).steps) == 3
+
+
 def test_hugging_faces_trainer_is_asked_for_its_length_too(clock):
     transformers = pytest.importorskip("transformers")
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}

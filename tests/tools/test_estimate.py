@@ -198,3 +198,24 @@ def test_bad_input(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=message):
             estimate(*arguments, **options)
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"num_hidden_layers": 10**7}, {}, "num_hidden_layers=10,000,000"),
+        ({"model_type": "llava", "text_config": {"num_hidden_layers": 10**9}}, {}, "layers can be estimated"),
+        ({"_class_name": "FluxTransformer2DModel", "num_single_layers": 10**7}, {}, "num_single_layers"),
+        ({"vocab_size": 10**12}, {}, "too large to estimate"),
+        ({}, {"sequence_length": 10**9}, "Lower batch_size or sequence_length"),
+        ({}, {"batch_size": 10**6}, "Lower batch_size or sequence_length"),
+        ({}, {"accumulate_grad_batches": 10**9}, "Lower accumulate_grad_batches"),
+        ({}, {"devices": 10**9}, "Give at most"),
+    ],
+    ids=str,
+)
+def test_a_slip_of_a_few_zeros_is_refused_at_once(config, options, message):
+    Path("config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1} | config))
+    with pytest.raises(ConfigError, match=message):
+        estimate("config.json", **options)

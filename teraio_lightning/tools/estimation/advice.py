@@ -71,7 +71,7 @@ class Adviser:
         job, machine = self._job, self._machine
         if self._now == inf:
             return
-        for factor in (2, 4):
+        for factor in (2, 4) if machine.ssd_read else ():
             faster = replace(
                 machine, ssd_read=machine.ssd_read * factor, ssd_write=machine.ssd_write * factor
             )
@@ -94,7 +94,7 @@ class Adviser:
         job, setup, attempt = self._job, self._job.setup, self._attempt
         for text, other, machine, trace in self._with_more():
             yield partial(attempt, text, other, numerics=other is not job, machine=machine, trace=trace)
-        if job.precision != "bf16-true" and not isinstance(job.model, Trace):
+        if job.precision != "bf16-true":
             yield partial(attempt, "pure bf16", replace(job, precision="bf16-true"), numerics=True)
         if not job.is_config:
             return

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from teraio_lightning.tools.estimation.depth import refuse_absurd_depth
+
 _TEXT = 512  # tokens of the prompt
 _FRAME = 32  # patches along each side of a video's frame
 
@@ -59,6 +61,7 @@ def build(source: Any, dtype: torch.dtype) -> Any:
         return None
     if (name := config["_class_name"]) not in _SHAPES:
         raise ValueError(f"The inputs of a {name} are not known, only those of {', '.join(_SHAPES)}.")
+    refuse_absurd_depth(config)
     kind = getattr(importlib.import_module("diffusers"), name)
     return torch.nn.Module.to(kind.from_config(config), dtype)
 

@@ -32,8 +32,6 @@ from teraio_lightning.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensorMode,
-    has_storage,
-    is_wrapper,
     storage_of,
 )
 from teraio_lightning.units import MIB
@@ -63,11 +61,16 @@ class _Layout(NamedTuple):
     def fake(self) -> Tensor:
         extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         size = extent * self.dtype.itemsize * all(self.shape)
-        storage = (
-            Mapping(size).storage()
-            if size >= _LARGEST_REAL_TENSOR
-            else storage_of(torch.zeros(size, dtype=torch.uint8))
-        )
+        try:
+            is_large = size >= _LARGEST_REAL_TENSOR
+            storage = (
+                Mapping(size).storage() if is_large else storage_of(torch.zeros(size, dtype=torch.uint8))
+            )
+        except (OSError, OverflowError):  # even untouched memory needs addresses
+            raise ConfigError(
+                f"The job is too large to estimate, at a tensor of shape {tuple(self.shape)}. "
+                "Check the config, the batch and lora_rank for a slip of a few zeros."
+            ) from None
         vars(storage)["is_fake"] = True
         return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.stride)
 
@@ -85,15 +88,6 @@ def _has_fakes(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.nbytes >= _LARGEST_REAL_TENSOR or "is_fake" in vars(storage_of(value))
     return isinstance(value, (list, tuple)) and any(map(_has_fakes, value))
-
-
-def _is_meta(value: Any) -> bool:
-    """Loaders build a model on that device first, which costs nothing as it is."""
-    return (
-        value.is_meta
-        if isinstance(value, Tensor)
-        else isinstance(value, torch.device) and value.type == "meta"
-    )
 
 
 class _Clock(CpuDevice):
@@ -119,7 +113,7 @@ class FakeExecutor(Executor):
         super().acquire(call, 0)
         op, (args, kwargs) = call.op, call.arguments
         values = (*args, *kwargs.values())
-        if not op.builtin or torch.Tag.inplace_view in op.func.tags or any(map(_is_meta, values)):
+        if not op.builtin or torch.Tag.inplace_view in op.func.tags:
             return
         if not _has_fakes(values) and (forecast(op, args, kwargs, _CPU) or 0) < _LARGEST_REAL_TENSOR:
             return
@@ -159,25 +153,9 @@ class FakeExecutor(Executor):
         except DynamicOutputShapeException:
             raise ConfigError(
                 f"The size of {op.name}'s result depends on data, which an estimate does not have. "
-                "Train a few steps with plan_file set instead, and give that file to `teraio report`."
+                "Measure a few real steps instead, with `teraio run --stop-after 5`."
             ) from None
         return _map(_Layout.of, Tensor, result), seconds_on(self._gpu, op, args, kwargs, result)
-
-    def replace_weights(self, module: torch.nn.Module) -> None:
-        """Makes those fake that were mapped from a file, so that nothing reads them."""
-        for tensor in (*module.parameters(), *module.buffers()):
-            is_plain = tensor.device == _CPU and has_storage(tensor) and not is_wrapper(tensor)
-            if (
-                is_plain
-                and tensor.nbytes >= _LARGEST_REAL_TENSOR
-                and "is_fake" not in vars(storage_of(tensor))
-            ):
-                tensor.data = self._tracked_fake(tensor)
-
-    def _tracked_fake(self, like: Tensor) -> Tensor:
-        fake: Tensor = gate.locked(_Layout.of(like).fake)
-        gate.locked(self.memory.registry.track, storage_of(fake))
-        return fake
 
     def copy_of(self, module: _Module) -> _Module:
         """The module with fake weights. The original may be on any device."""
@@ -185,7 +163,8 @@ class FakeExecutor(Executor):
         for tensor in (*module.parameters(), *module.buffers()):
             parameter = isinstance(tensor, torch.nn.Parameter)
             if parameter or tensor.device != _CPU or tensor.nbytes >= _LARGEST_REAL_TENSOR:
-                fake = self._tracked_fake(tensor)
+                fake = gate.locked(_Layout.of(tensor).fake)
+                gate.locked(self.memory.registry.track, storage_of(fake))
                 fakes[id(tensor)] = torch.nn.Parameter(fake, tensor.requires_grad) if parameter else fake
         return copy.deepcopy(module, fakes)
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
-from teraio_lightning.planner.parallel import exchange_seconds, with_state_scaled
+from teraio_lightning.planner.parallel import exchange_seconds
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.tools.estimation.models import Setup, from_config
-from teraio_lightning.tools.estimation.roofline import Gpu
+from teraio_lightning.tools.estimation.roofline import GPUS, Gpu
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES, quiet, trace_module
 from teraio_lightning.torch_private import tree_leaves
 
 
 @dataclass(frozen=True)
 class Job:
-    """Owns all that shapes a trace. `model` is a LightningModule, a script's trace, or else a config."""
+    """Owns all that shapes a trace. `model` is a LightningModule, a real run's trace, or else a config."""
 
     model: Any
     batch: Any
@@ -31,6 +31,11 @@ class Job:
     gpu: Gpu
     devices: int
     budget: int
+
+    @classmethod
+    def of_run(cls, trace: Trace, budget: int) -> Job:
+        """A trace has its own times, so the card is never asked. It does not tell its tensors' types."""
+        return cls(trace, None, len(trace.batch_starts), "bf16-true", None, Setup(), GPUS["h100"], 1, budget)
 
     @property
     def is_config(self) -> bool:
@@ -46,9 +51,9 @@ class Job:
 
     @cached_property
     def trace(self) -> Trace:
-        """Of a step with at most `DISTINCT_BATCHES`, unless it is a script's."""
+        """Of a step with at most `DISTINCT_BATCHES`, unless it is a real run's."""
         if isinstance(self.model, Trace):
-            return self.model if self.devices == 1 else with_state_scaled(self.model, 1 / self.devices)
+            return self.model
         with quiet():
             half = self.precision != "32-true"
             module = from_config(self.model, self.setup, half=half) if self.is_config else self.model

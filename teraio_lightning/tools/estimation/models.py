@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.tools.estimation import diffusion
+from teraio_lightning.tools.estimation.depth import refuse_absurd_depth
 
 _SHIPPED = files("teraio_lightning") / "configs" / "teraio" / "model"
 _LOSS_CHUNK = 2048  # tokens
@@ -78,9 +79,11 @@ def from_config(source: Any, setup: Setup = Setup(), *, half: bool = False) -> S
             net = denoiser or _language_model(source, dtype)
     except ImportError as error:
         raise ConfigError(f"Estimating from this config needs `pip install {error.name}`.") from None
+    except ConfigError:
+        raise
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"Cannot build a model from that config: {str(error).splitlines()[0]} Give a training script, a "
+            f"Cannot build a model from that config: {str(error).splitlines()[0]} Give a run's plan file, a "
             f"config.json, a model's directory or hub name, or one of {', '.join(shipped_models())}."
         ) from None
     if setup.gradient_checkpointing:
@@ -104,7 +107,10 @@ def _language_model(source: Any, dtype: torch.dtype) -> Any:
         values = yaml.safe_load((_SHIPPED / f"{source}.yaml").read_text())
         source = transformers.AutoConfig.for_model(**values)
     elif isinstance(source, (str, os.PathLike)):
+        # Making the config already takes time and memory for each layer.
+        refuse_absurd_depth(transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(source))[0])
         source = transformers.AutoConfig.from_pretrained(os.path.expanduser(source))
+    refuse_absurd_depth(source.to_dict())
     sees = type(source) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     return kind.from_config(source, dtype=dtype)

@@ -11,19 +11,24 @@ from typing import Any
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION
 from teraio_lightning.planner.files import StoredPlan, save_plan
 from teraio_lightning.planner.parallel import describe_choice, seconds_the_other_way
+from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.summary import summarise
+from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.wear import (
     SPARING_UNDER_ALLOWANCE,
     SYSTEM_DRIVE,
     describe_allowance,
     describe_remedies,
     describe_wear,
+    terabytes_a_day,
 )
 from teraio_lightning.tools.estimation.advice import Advice, Adviser, Change
 from teraio_lightning.tools.estimation.job import Job
+from teraio_lightning.tools.estimation.roofline import with_assumed_links
 from teraio_lightning.units import SECONDS_A_DAY, format_duration, format_size
 
 _HOPELESS, _FAST = 0.25, 0.9  # of ideal speed
+_NOTHING_TRIED = "Offloading costs this job little, so no other set-up was tried."
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,7 @@ class Estimate:
 
     @cached_property
     def _advice(self) -> Advice | None:
-        """Each other set-up takes seconds to trace, which a job that is already fast has no need of."""
-        is_fast = self.fits and self.share_of_ideal >= _FAST and self.terabytes_written_a_day < 1
+        is_fast = self.fits and _is_fast(self.share_of_ideal, self.terabytes_written_a_day)
         return None if is_fast else self._adviser.advise()
 
 
@@ -105,19 +109,41 @@ def describe(result: Estimate) -> str:
 
 def describe_advice(result: Estimate) -> str:
     if result._advice is None:
-        return "Offloading costs this job little, so no other set-up was tried."
+        return _NOTHING_TRIED
     split, changes = result._advice
     lines = [f"Best split: {split.change}: {_gain(split)}."] if split else []
     if not split and result.fits and result._job.is_config:
         lines.append(
             f"Best split: as given, batches of {len(result._job.batch)}, accumulating {result._job.batches}."
         )
-    if changes:
-        lines.append("What would help, roughly and each alone (* changes the numerics):")
-        lines += [f"  {_gain(change)}  {change.change}{' *' * change.changes_numerics}" for change in changes]
-    elif not (result.fits or split):
-        lines.append("Use shorter sequences, a larger budget, or more GPUs.")
+    if changes or not lines:
+        lines.append(_describe_changes(changes, fits=result.fits))
     return "\n".join(lines)
+
+
+def advise_on_run(trace: Trace, plan: Plan, budget: int, *, recompute: bool) -> str:
+    """What would speed up a real run that follows this plan."""
+    expected = plan.prediction
+    written = terabytes_a_day(sum(expected.ssd_written.values()), expected.seconds)
+    if _is_fast(expected.share_of_ideal, written):
+        return _NOTHING_TRIED
+    job, machine = Job.of_run(trace, budget), with_assumed_links(plan.machine)
+    adviser = Adviser(job, machine, expected.demand, expected.seconds, recompute=recompute)
+    return _describe_changes(adviser.advise().changes, fits=True)
+
+
+def _is_fast(share_of_ideal: float, terabytes_written_a_day: float) -> bool:
+    """Each other set-up takes seconds to try, which such a job has no need of."""
+    return share_of_ideal >= _FAST and terabytes_written_a_day < 1
+
+
+def _describe_changes(changes: list[Change], *, fits: bool) -> str:
+    if not changes:
+        if fits:
+            return "Neither more RAM nor more drives would make it faster."
+        return "Use shorter sequences, a larger budget, or more GPUs."
+    rows = (f"  {_gain(change)}  {change.change}{' *' * change.changes_numerics}" for change in changes)
+    return "\n".join(["What would help, roughly and each alone (* changes the numerics):", *rows])
 
 
 def as_json(result: Estimate, *, advise: bool) -> dict[str, Any]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from teraio_lightning.backends.calibration import Speed
+from teraio_lightning.planner.plan import UNMEASURED, Machine
+from teraio_lightning.planner.wear import SPARING_UNDER_ALLOWANCE
 from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.torch_private import flops_of, storage_of, tree_leaves
 
@@ -43,6 +47,17 @@ GPUS = {
     "rtx5080": Gpu(16 * 10**9, 34e12, 105e12, 0.8e12, 50e9),
     "rtx5090": Gpu(32 * 10**9, 63e12, 195e12, 1.5e12, 50e9),
 }
+PCIE_4_DRIVE = Speed(6e9, 6e9, 3e9, 3e9)
+
+
+def with_assumed_links(machine: Machine) -> Machine:
+    """A run measures only the links that it uses. The others are taken to be those of a PC with PCIe 4."""
+    if machine.host_link == UNMEASURED:
+        machine = replace(machine, host_link=GPUS["rtx4090"].host_link)
+    if machine.ssd_read == UNMEASURED:
+        machine = replace(machine, ssd_read=PCIE_4_DRIVE.read, ssd_write=PCIE_4_DRIVE.write)
+        machine = replace(machine, ssd_duplex=PCIE_4_DRIVE.duplex, sparing=SPARING_UNDER_ALLOWANCE)
+    return machine
 
 
 def seconds_on(gpu: Gpu, op: Operator, args: Any, kwargs: Any, result: Any) -> float:

@@ -11,4 +11,4 @@ if importlib.util.find_spec(__name__):  # the one that this has hidden
     importlib.import_module(__name__)
 sys.modules.setdefault(__name__, _this)
 with suppress(ImportError):  # a Python of another environment
-    importlib.import_module("teraio_lightning.frontends.script").join_run()
+    importlib.import_module("teraio_lightning.tools.run").join_run()

@@ -1,7 +1,9 @@
 """`teraio run` against `python`."""
 
+import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -107,6 +109,7 @@ def test_ctrl_c():
         (("missing.py",), "no script 'missing.py'"),
         (("-m", "missing.main"), "no module 'missing.main'"),
         (("--memory-budget", "20", "x.py"), 'such as "20GiB"'),
+        (("--stop-after", "0", "x.py"), "--stop-after='0' is not valid"),
         (("--memory-bugdet", "20GiB", "x.py"), "--memory-bugdet"),
     ],
 )
@@ -144,3 +147,37 @@ if __name__ == "__main__":
     done = run_python(*RUN, *TIGHT, "--offload-dirs=ssd", "./launch", check=False)
     assert (done.stdout, done.returncode) == ("False\n", 3) and f"files in {Path.cwd()}/ssd" in done.stderr
     assert "inference planned" in done.stderr and "profiling" not in done.stderr
+
+
+def test_a_command_takes_the_place_of_teraio_as_with_exec():
+    """So each signal reaches it once, and nothing stands between it and its caller."""
+    Path("show").write_text(  # without "#!", which a shell allows
+        'echo $$; grep SigIgn /proc/self/status; cat /proc/$$/task/*/children >&2; echo "$1" >/dev/fd/$2\n'
+        "kill -HUP $$"
+    )
+    Path("show").chmod(0o700)
+    seen = []
+    for prefix in (["sh"], [sys.executable, *RUN]):
+        reader, writer = os.pipe()
+        process = subprocess.Popen(
+            [*prefix, "./show", "an argument", str(writer)],
+            pass_fds=[writer],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        os.close(writer)
+        output, errors = process.communicate()
+        pid, ignored = output.splitlines()
+        with open(reader) as inherited:
+            children = len(errors.partition("teraio:")[0].split())
+            seen.append((int(pid) == process.pid, ignored, children, inherited.read(), process.returncode))
+    assert seen[1] == seen[0] and seen[0][::4] == (True, -signal.SIGHUP)
+    assert "no training or inference was seen" in errors
+
+
+def test_a_command_that_cannot_start_is_named():
+    Path("launch").write_text("#!/no/such/python")
+    Path("launch").chmod(0o700)
+    done = run_python(*RUN, "./launch", check=False)
+    assert done.returncode == 1 and "Cannot run ./launch" in done.stderr and "no training" not in done.stderr
