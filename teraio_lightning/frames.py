@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from teraio_lightning.gate.library import postpone
+
 
 def while_running(frame: FrameType) -> Callable[[], bool]:
     """For a frame of the calling thread. The result is true until that returns or raises, on any thread."""
@@ -18,7 +20,7 @@ def while_running(frame: FrameType) -> Callable[[], bool]:
         while current is not None and current not in frames:
             current = current.f_back
         if current is None:
-            frames.clear()  # its variables must be free to die
+            postpone(frames.clear)  # its variables must be free to die, and may have finalizers
         return current is not None
 
     return is_running

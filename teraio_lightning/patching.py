@@ -35,8 +35,9 @@ PATCHES = {
         "An address must stay valid while its caller holds it, and go on naming the same tensor afterwards.",
     ),
     "export": Patch(
-        f"{_TENSOR}numpy {_TENSOR}__dlpack__ torch:to_dlpack torch.utils.dlpack:to_dlpack",
-        "The array uses the tensor's memory for as long as it lives.",
+        f"{_TENSOR}numpy {_TENSOR}__dlpack__ torch:to_dlpack torch.utils.dlpack:to_dlpack "
+        "torch._C:_to_dlpack torch._C:_to_dlpack_versioned",
+        "The array uses the tensor's memory for as long as it lives. dlpack.py does the same for C code.",
     ),
     "cuda_interface": Patch(f"{_TENSOR}__cuda_array_interface__", "Likewise, for CuPy and Numba."),
     "read": Patch(
@@ -71,6 +72,12 @@ PATCHES = {
         "Inductor's code allocates and launches without the dispatcher, so it runs as one operator.",
     ),
     "cuda_graph": Patch("torch.cuda.graphs:CUDAGraph.capture_begin", "Refused: a graph fixes addresses."),
+    "start_coalescing": Patch(
+        "torch.distributed:ProcessGroup._start_coalescing", "From here on, NCCL only notes each collective."
+    ),
+    "end_coalescing": Patch(
+        "torch.distributed:ProcessGroup._end_coalescing", "This launches them, and returns their one handle."
+    ),
     # intercept/loading.py
     "restore_location": Patch(
         "torch.serialization:_get_restore_location", "torch.load would hold a whole checkpoint in RAM."
@@ -82,6 +89,12 @@ PATCHES = {
     # intercept/signals.py
     "set_signal": Patch("_signal:signal", "A handler must not run in the middle of the runtime."),
     "get_signal": Patch("_signal:getsignal", "The user gets their own handler back."),
+    # intercept/interpreter.py
+    "show_warning": Patch("warnings:_showwarnmsg", "It may log, and so must wait until the runtime is left."),
+    "collector": Patch(
+        "gc:enable gc:disable gc:isenabled",
+        "The runtime pauses the collector, which the user must not notice.",
+    ),
     # intercept/buckets.py, only while DistributedDataParallel is built
     "ddp_broadcast": Patch("torch.distributed:_broadcast_coalesced", "Its 250 MiB buckets may not fit."),
     "ddp_buckets": Patch(

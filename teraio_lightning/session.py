@@ -36,6 +36,7 @@ from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING, FIRST_USE, shared
 from teraio_lightning.intercept.guards import Guards
+from teraio_lightning.intercept.interpreter import collect_if_overdue, keeping_user_code_out
 from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offload
 from teraio_lightning.intercept.pointers import refuse_unseen_optimizer
 from teraio_lightning.intercept.signals import Signals
@@ -43,6 +44,7 @@ from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.host_pressure import HostPressure
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
+from teraio_lightning.memory.shortage import tensors_of
 from teraio_lightning.memory.teardown import Teardown
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.steps import Stats, Steps
@@ -98,13 +100,8 @@ class Session:
         Session.make_way()
         assert Session.current is None, "each entry point has its own message for this"
         gate.load()
-        self.config, self.thread, self._rank, self._log, self._warn = (
-            config,
-            threading.get_ident(),
-            rank,
-            log,
-            warn,
-        )
+        self.config, self.thread, self._rank = config, threading.get_ident(), rank
+        self._log, self._warn = partial(gate.postpone, log), warn
         self._occupied, self._all_or_none = occupied, all_or_none
         self.is_open = False  # whether the device is known
         self.gives_way: Callable[[], bool] = bool  # whether another session may close this one
@@ -121,6 +118,7 @@ class Session:
         Session.current, gate.handlers.wake, gate.handlers.idle = self, self._wake, self._on_idle
         try:
             gate.locked(gate.native.start)
+            self._installed.enter_context(keeping_user_code_out())
             for part in (self.signals, self.updates, self._loading):
                 self._installed.enter_context(part.installed())
             if device:
@@ -158,17 +156,17 @@ class Session:
 
     def start_microbatch(self, batch: Any, **options: Any) -> None:
         """For the options of this and the next three, see `Steps`."""
-        self.signals.run_waiting(between_batches=True)
+        self._between_batches()
         if self._loading.has_spilled:
             self.register(None)
-        self.memory.exclusively(partial(self.steps.start_microbatch, batch, **options))
+        self.memory.exclusively(partial(self.steps.start_microbatch, tensors_of(batch), **options))
 
     def end_microbatch(self, **options: Any) -> None:
         self.steps.end_microbatch(**options)
 
     def start_evaluation(self, batch: Any, kind: Hashable) -> None:
-        self.signals.run_waiting(between_batches=True)
-        self.memory.exclusively(self.steps.start_evaluation, batch, kind)
+        self._between_batches()
+        self.memory.exclusively(self.steps.start_evaluation, tensors_of(batch), kind)
 
     def end_evaluation(self) -> None:
         self.memory.exclusively(self.steps.end_evaluation)
@@ -200,6 +198,10 @@ class Session:
         for _, _, tensor in named_state(list(self._modules), list(self._optimizers)):
             for storage in storages_in(tensor):
                 guard_storage(storage, partial(_has_changed, weakref.ref(tensor), version_of(tensor)))
+
+    def _between_batches(self) -> None:
+        self.signals.run_waiting(between_batches=True)
+        collect_if_overdue()
 
     def _open(self, device: torch.device) -> None:
         rank = self._rank = self._rank or Rank.from_launcher()
@@ -377,6 +379,7 @@ def _after_fork_in_child() -> None:
 
 def _before_fork() -> None:
     if session := _open_on_cpu():
+        gate.locked(session.store.forks.note_exits)  # or each DataLoader worker would leave a pipe open
         session.store.forks.before_fork()
 
 

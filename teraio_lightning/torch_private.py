@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -146,6 +148,21 @@ def implement_for_good(namespace: str, name: str, kernel: Callable[..., Any]) ->
     library.impl(name, "CompositeExplicitAutograd", kernel, False)  # type: ignore[call-arg]
 
 
+@contextmanager
+def overriding_kernel(name: str, key: str, guard: Callable[..., Any]) -> Iterator[None]:
+    """`guard` receives the `aten` operator's present kernel for that dispatch key, and then its arguments."""
+    original = torch.library.get_kernel(f"aten::{name}", key)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return guard(partial(original.call_boxed, keys), *args, **kwargs)
+
+    never_compile(kernel)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+        yield
+
+
 def schema_of(func: Any) -> Any:
     """The operator's schema; None for higher-order operators such as compiled regions."""
     return getattr(func, "_schema", None)
@@ -248,3 +265,42 @@ def is_loading_with_mmap(loader: FrameType) -> bool:
 
 
 without_torch_function: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+
+
+Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # reads it, and writes it
+# Each has `torch._C._get_NAME` and `_set_NAME`, if this PyTorch knows it. The public properties are several
+# times slower, and some do not give back all that they take.
+KERNEL_SETTINGS = (
+    *("blas_preferred_backend", "cublas_allow_fp16_accumulation", "sm_carveout_experimental"),
+    *("cublas_allow_bf16_reduced_precision_reduction", "cublas_allow_fp16_reduced_precision_reduction"),
+    *("cpu_allow_fp16_reduced_precision_reduction", "mkldnn_enabled", "mkldnn_deterministic"),
+    *("cudnn_enabled", "cudnn_deterministic", "rocm_fa_preferred_backend"),
+    *("deterministic_fill_uninitialized_memory",),
+)
+_CUDA_SETTINGS = (
+    ("_cuda_getCublasWorkspaceSize", "_cuda_setCublasWorkspaceSize"),
+    ("_cuda_getCublasLtWorkspaceSize", "_cuda_setCublasLtWorkspaceSize"),
+    ("_cuda_tunableop_is_enabled", "_cuda_tunableop_enable"),
+)
+
+
+def kernel_settings(*, cuda: bool) -> list[Setting]:
+    """The process-wide settings by which the kernels that a recipe may run again choose how to compute."""
+    c: Any = torch._C
+
+    def unpacking(write: Callable[..., object]) -> Callable[[Any], object]:
+        return lambda value: write(*value) if isinstance(value, tuple) else write(value)
+
+    names = [*((f"_get_{name}", f"_set_{name}") for name in KERNEL_SETTINGS), *_CUDA_SETTINGS * cuda]
+    precision = ("cuda" if cuda else "mkldnn", "matmul")
+    return [
+        *((getattr(c, read), unpacking(getattr(c, write))) for read, write in names if hasattr(c, read)),
+        (
+            partial(c._get_fp32_precision_getter, *precision),
+            partial(c._set_fp32_precision_setter, *precision),
+        ),
+        (
+            lambda: (c._get_deterministic_algorithms(), c._get_deterministic_algorithms_warn_only()),
+            lambda mode: c._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
+        ),
+    ]

@@ -17,8 +17,8 @@ import errno
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -139,6 +139,19 @@ class CudaDevice(Device):
     def join_streams(self) -> None:
         for stream, other in itertools.permutations(self.streams(), 2):
             stream.wait_stream(other)
+
+    def on_main_stream(self) -> AbstractContextManager[None]:
+        has_others = self.is_on_side_stream() or len(self._streams) > 1
+        return self._between_joins() if has_others else nullcontext()
+
+    @contextmanager
+    def _between_joins(self) -> Iterator[None]:
+        self.join_streams()
+        try:
+            with torch.cuda.stream(self._main_stream):
+                yield
+        finally:
+            self.join_streams()
 
     def io_stream_handle(self) -> int:
         """The calling I/O thread's own stream, for libraries that take one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -116,6 +117,10 @@ class Device(ABC):
     def join_streams(self) -> None:
         """Whatever any stream is given from now on runs after all that any has been given so far."""
         return
+
+    def on_main_stream(self) -> AbstractContextManager[None]:
+        """The work inside runs on the main stream, between two calls of `join_streams`."""
+        return nullcontext()
 
     def is_on_side_stream(self) -> bool:
         """Called before each operator, on devices that run ahead."""

@@ -17,7 +17,7 @@ class Forks:
     """Holds one end of a pipe for each child. The pipe closes when the child exits or calls exec."""
 
     def __init__(self) -> None:
-        self.generation = 0
+        self.generation = self.exits = 0
         self._children: dict[int, float] = {}  # the pipe, and the last generation of copies that it can see
         self._forking: list[tuple[int, int]] = []
 
@@ -36,17 +36,14 @@ class Forks:
     def may_read(self, copy: Copy) -> bool:
         return any(last >= copy.generation for last in list(self._children.values()))
 
-    def note_exits(self) -> bool:
-        """Returns whether any child has ended."""
-        ended = []
+    def note_exits(self) -> None:
+        """Closes the pipes of the children that have ended. The caller holds the gate's lock."""
         for pipe in list(self._children):
             with suppress(BlockingIOError):
                 os.read(pipe, 1)
-                ended.append(pipe)
-        for pipe in ended:
-            del self._children[pipe]
-            os.close(pipe)
-        return bool(ended)
+                del self._children[pipe]
+                os.close(pipe)
+                self.exits += 1
 
     def close(self) -> None:
         while self._children:

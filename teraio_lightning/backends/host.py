@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
+from queue import SimpleQueue
 from statistics import median
+from threading import Thread, main_thread
 from typing import Any
 
 from teraio_lightning import libc
@@ -15,6 +18,7 @@ from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.extents import PAGE, Extents, gaps
 from teraio_lightning.backends.io_threads import Chunk
 from teraio_lightning.backends.transfer import Transfer
+from teraio_lightning.backends.workers import Jobs, start_worker
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
 from teraio_lightning.torch_private import Storage
@@ -64,7 +68,8 @@ class HostArena:
                 f"host_memory is {format_size(capacity)}, more than this machine can provide. "
                 'Give a smaller size, or a share of the free RAM such as "50%".'
             ) from None
-        self._pinning = ThreadPoolExecutor(1, "teraio pinning")
+        self._to_pin: Jobs = SimpleQueue()
+        self._pinning: Thread | None = None
         self._slabs: list[Future[Callable[[], object]]] = []  # each gives what unpins it
         self.is_partly_unpinned = False
 
@@ -90,11 +95,13 @@ class HostArena:
         offset = self.extents.take(size)
         wanted = 0 if offset is None else min(self.extents.end + _SLABS_AHEAD * _SLAB, self.capacity)
         while (start := len(self._slabs) * _SLAB) < wanted:
-            try:
-                self._slabs.append(self._pinning.submit(self._pin, start))
-            except RuntimeError:  # Python has stopped its thread pools, and an exit handler is still at work
-                self._slabs.append(unpinned := Future[Callable[[], object]]())
-                unpinned.set_result(tuple)
+            slab = Future[Callable[[], object]]()
+            if main_thread().is_alive():
+                self._pinning = self._pinning or start_worker("pinning", self._to_pin)
+                self._to_pin.put(partial(self._pin_for, slab, start))
+            else:  # an exit handler is at work, and Python is about to kill its threads
+                slab.set_result(tuple)
+            self._slabs.append(slab)
         return offset
 
     def write(self, storage: Storage, chunk: Chunk) -> None:
@@ -114,7 +121,12 @@ class HostArena:
 
     def close(self, kept: Iterable[tuple[int, int]]) -> None:
         """Tensors go on using the ranges in `kept`, and with them the mapping."""
-        self._pinning.shutdown(cancel_futures=True)
+        for slab in self._slabs:
+            slab.cancel()
+        if pinning := self._pinning:
+            self._pinning = None
+            self._to_pin.put(None)
+            pinning.join()
         self._unpin_from(0)
         if memory := self.__dict__.pop("memory", None):
             for start, length in gaps(kept, self.largest):
@@ -135,6 +147,13 @@ class HostArena:
             if not self._slabs[-1].cancelled():
                 self._slabs[-1].result()()
             self._slabs.pop()
+
+    def _pin_for(self, slab: Future[Callable[[], object]], start: int) -> None:
+        if slab.set_running_or_notify_cancel():
+            try:
+                slab.set_result(self._pin(start))
+            except BaseException as error:
+                slab.set_exception(error)
 
     def _pin(self, start: int) -> Callable[[], object]:
         try:

@@ -11,11 +11,14 @@ compares the sums, and the host asks for the verdict when a step ends, and befor
 from __future__ import annotations
 
 import ctypes
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from math import gcd
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -136,14 +139,29 @@ def guard_storage(storage: Storage, is_sound: Callable[[], bool]) -> None:
     """
     reference, address = weakref.ref(storage), address_of(storage)
 
-    def verify() -> Storage:
+    def verify() -> None:
+        alive = reference()
+        if alive is not None and address_of(alive) == address and not is_sound():
+            raise OffloadError(DAMAGED)
+
+    def data_ptr() -> int:
+        """Savers ask once for each view, and a check reads the whole storage. So each save makes one."""
+        if saver := _saver():
+            verified = saver.f_locals.setdefault("_teraio_verified", set())  # which ends with that call
+            if verify not in verified:
+                verify()
+                verified.add(verify)
         alive = reference()
         assert alive is not None
-        if address_of(alive) == address and not is_sound():
-            raise OffloadError(DAMAGED)
-        return alive
+        return Storage.data_ptr(alive)
 
-    vars(storage).update(_teraio_verify=verify, data_ptr=lambda: Storage.data_ptr(verify()))
+    vars(storage).update(_teraio_verify=verify, data_ptr=data_ptr)
+
+
+def _saver() -> FrameType | None:
+    """The innermost call that saves, such as `torch.save` or `save_file`. Other callers only want a name."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((frame for frame in frames if "save" in frame.f_code.co_name), None)
 
 
 def verify_guarded(storage: Storage) -> None:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from teraio_lightning.backends import Fence
 from teraio_lightning.backends.transfer import Transfer
+from teraio_lightning.backends.workers import Jobs, start_worker
 from teraio_lightning.errors import OffloadError
-from teraio_lightning.gate.library import unseen
 from teraio_lightning.torch_private import Storage, profiler_label
 
 # With transfers outstanding and no chunk finished for this long, the drive or a thread counts as hung.
@@ -58,8 +58,8 @@ class Lane:
     def __init__(self, name: str, move: Mover, workers: int, throttle: Throttle | None = None) -> None:
         self.name, self.move, self.workers, self.throttle = name, move, workers, throttle
         self.queue: list[tuple[float, int, ThreadedTransfer, deque[Chunk]]] = []
-        self.wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # holds the GIL less than a semaphore
-        self.landings: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.wakeups: Jobs = queue.SimpleQueue()  # holds the GIL less than a semaphore
+        self.landings: Jobs = queue.SimpleQueue()
         self.moved = 0
 
 
@@ -119,7 +119,7 @@ class IoThreads:
                 continue
             self._start(lane)
             for _ in range(min(lane.workers, max(len(chunks), 1)) - lane.wakeups.qsize()):
-                lane.wakeups.put(True)
+                lane.wakeups.put(partial(self._drain, lane))
 
     def cancel_all(self) -> None:
         """Afterwards no thread touches any transfer that has been submitted, unless `hung`."""
@@ -168,7 +168,7 @@ class IoThreads:
         while self._workers:
             lane, threads = self._workers.popitem()
             for _ in threads:
-                lane.wakeups.put(False)
+                lane.wakeups.put(None)
             for thread in reversed(threads):
                 if thread is threads[0]:  # which ends the chunks of the others
                     lane.landings.put(None)
@@ -177,20 +177,7 @@ class IoThreads:
     def _start(self, lane: Lane) -> None:
         threads = self._workers.setdefault(lane, [])
         while len(threads) <= lane.workers:
-            job = self._work if threads else self._land
-            thread = threading.Thread(
-                target=unseen, args=(job, lane), name=f"teraio {lane.name}", daemon=True
-            )
-            thread.start()
-            threads.append(thread)
-
-    def _work(self, lane: Lane) -> None:
-        while lane.wakeups.get():
-            self._drain(lane)
-
-    def _land(self, lane: Lane) -> None:
-        while end := lane.landings.get():
-            end()
+            threads.append(start_worker(lane.name, lane.wakeups if threads else lane.landings))
 
     def _drain(self, lane: Lane) -> None:
         while self._move_one_chunk(lane):

@@ -92,6 +92,7 @@ class Store:
         self._assigned = [0] * len(self.files)
         self._reserved: set[Copy] = set()
         self._lent: list[Copy] = []  # released, but a forked child may still read them
+        self._exits = 0  # of such children, when `_lent` was last looked through
 
     def _open(self, directory: Path, backend: Backend) -> None:
         reason = 'backend="posix"'
@@ -162,8 +163,9 @@ class Store:
 
     def reserve_ssd(self, size: int) -> Copy:
         """Raises OSError when a drive is full."""
-        if self.forks.note_exits():
-            lent, self._lent = self._lent, []
+        self.forks.note_exits()
+        if self.forks.exits > self._exits:
+            lent, self._lent, self._exits = self._lent, [], self.forks.exits
             for copy in lent:
                 self.release(copy)
         self._reserved.add(copy := Copy([], self.forks.generation))

@@ -137,7 +137,7 @@ class OffloadingStrategy(ParallelStrategy):
     def setup(self, trainer: Trainer) -> None:
         self._open()
         assert self.lightning_module is not None
-        for storage in storages_in(list(self.lightning_module.parameters())):
+        for storage in set(storages_in(list(self.lightning_module.parameters()))):
             integrity.verify_guarded(storage)
         self._prepare_model()
         if self.session:

@@ -29,6 +29,7 @@ from teraio_lightning.errors import ConfigError
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-Wall")
+_HASH_SIZE = hashlib.sha256().digest_size
 _HOW_TO_INSTALL = (
     "Install g++ 10 or later with `sudo apt install g++` (Debian, Ubuntu, WSL), `sudo dnf install gcc-c++` "
     "(Fedora) or `conda install -c conda-forge cxx-compiler`, or name another compiler in CXX."
@@ -42,11 +43,19 @@ def file_name() -> str:
     return f"gate-torch{release}-{platform.machine()}-{digest[:12]}.so"
 
 
+def is_whole(binary: Path) -> bool:
+    """Loading one that a power cut or a full disk has damaged would crash. So each ends with its own hash."""
+    try:
+        contents = binary.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(contents[:-_HASH_SIZE]).digest() == contents[-_HASH_SIZE:]
+
+
 def find_or_build() -> Path:
-    if (carried := SOURCES / file_name()).exists():
+    if is_whole(carried := SOURCES / file_name()):
         return carried
-    target = platformdirs.user_cache_path("teraio") / "gate" / carried.name
-    if target.exists():
+    if is_whole(target := platformdirs.user_cache_path("teraio") / "gate" / carried.name):
         return target
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +63,7 @@ def find_or_build() -> Path:
     except OSError:  # no writable home, as in many containers
         return build(Path(tempfile.mkdtemp(prefix="teraio-gate-")) / target.name)
     with lock:
-        return target if target.exists() else build(target)
+        return target if is_whole(target) else build(target)
 
 
 def build(target: Path, flags: Sequence[str] = ()) -> Path:
@@ -73,7 +82,14 @@ def build(target: Path, flags: Sequence[str] = ()) -> Path:
         raise ConfigError(
             f"{compiler[0]} could not compile teraio's gate. {_HOW_TO_INSTALL}\n{done.stderr[-2000:]}"
         )
-    return partial.replace(target)
+    try:
+        contents = partial.read_bytes()
+        partial.write_bytes(contents + hashlib.sha256(contents).digest())
+        return partial.replace(target)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot write {target}: {error.strerror}. Make room there, or remove it."
+        ) from None
 
 
 if __name__ == "__main__":

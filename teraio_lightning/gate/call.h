@@ -146,6 +146,10 @@ class Call {
   void find_operands() {
     flags_ = (is_training_thread() && thread.mode == kUser ? kTraced : 0) | (Scope::current ? kScoped : 0);
     if (thread.mode == kReplay) flags_ = kReplayed;
+    using Key = c10::DispatchKey;
+    if (!c10::impl::tls_is_dispatch_key_excluded(shared->device_kind == kCuda ? Key::AutocastCUDA
+                                                                              : Key::AutocastCPU))
+      flags_ |= kAutocast;
     for (size_t at = 0; first_ + at < stack_.size(); ++at) {
       const c10::IValue& value = stack_[first_ + at];
       bool writes = facts_.written >> std::min<size_t>(at, 63) & 1;
@@ -165,7 +169,7 @@ class Call {
   bool python_may_answer() const {
     if (thread.answering || inputs_.empty()) return false;
     if (facts_.per_tensor) return given_ > shared->slice_size && shared->resident >= shared->plentiful;
-    return facts_.is_cast && shared->casting && flags_ == kTraced && inputs_[0]->is_weight &&
+    return facts_.is_cast && shared->casting && (flags_ & ~kAutocast) == kTraced && inputs_[0]->is_weight &&
            inputs_[0]->offloadable;
   }
 

@@ -3,13 +3,14 @@
 #include <torch/library.h>
 
 #include "cpu_cache.h"
+#include "dlpack.h"
 #include "kernel.h"
 
 using namespace teraio;
 
 namespace {
 
-enum How { kExclusively, kAsUser, kAsReplay, kAsKernel, kInScope, kUnlocked };
+enum How { kExclusively, kAsUser, kAsReplay, kAsKernel, kInScope, kUnlocked, kOutside };
 
 auto& listener = *new std::optional<c10::RegistrationHandleRAII>;
 auto& cpu_cache = *new CpuCache;
@@ -17,6 +18,23 @@ c10::Allocator* stock_cpu_allocator;
 std::vector<Record*> listed;
 
 Entry& entry_of(Record* record) { return static_cast<Entry&>(*record); }
+
+// Runs the function as if the thread were not inside the runtime at all.
+PyObject* call_outside(PyObject* function) {
+  int depth = std::exchange(thread.lock_depth, 0);
+  if (depth) Lock::mutex->unlock();
+  bool paused = collector.resume();
+  PyObject* result;
+  {
+    Assigned<Mode> mode(thread.mode, kUser);
+    Assigned<bool> pauses(thread.pauses_collector, false);
+    result = PyObject_CallNoArgs(function);
+  }
+  if (paused) collector.pause();
+  if (depth) Lock::acquire();
+  thread.lock_depth = depth;
+  return result;
+}
 
 void get_values(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   stack->push_back(Call::current->values());
@@ -38,6 +56,7 @@ extern "C" {
 PyObject* gate_call(PyObject* function, int64_t how) {
   if (how == kExclusively) {
     Lock lock;
+    RunningPython python;
     InRuntime in_runtime;
     return PyObject_CallNoArgs(function);
   }
@@ -51,6 +70,8 @@ PyObject* gate_call(PyObject* function, int64_t how) {
     Lock::acquire();
     return result;
   }
+  if (how == kOutside) return call_outside(function);
+  RunningPython python;
   Assigned<Mode> mode(thread.mode, how == kAsUser ? kUser : how == kAsReplay ? kReplay : kMuted);
   Assigned<bool> answering(thread.answering, true);
   return PyObject_CallNoArgs(function);
@@ -61,8 +82,25 @@ void gate_load(Shared* memory, PyObject* idle_callback) { shared = memory, on_id
 bool gate_has_hook() { return has_hook<c10::StorageImpl>; }
 bool gate_is_busy() { return is_busy(); }
 bool gate_trains() { return is_training_thread(); }
+bool gate_wants_collector() { return collector.is_wanted(); }
+void gate_want_collector(bool wanted) { collector.set_wanted(wanted); }
+// Called before and after each collection. One of PyTorch's own kernels may be written in Python, and a
+// finalizer that runs there is the user's code all the same.
+void gate_around_collection(PyObject*, PyObject*) {
+  static thread_local bool unmuted = false;
+  if (std::exchange(unmuted, false)) {
+    thread.mode = kMuted;
+  } else if (thread.mode == kMuted && !thread.lock_depth) {
+    thread.mode = kUser, unmuted = true;
+  }
+}
+void* gate_guard_export(int64_t index, decltype(Exporter::stock) stock, PyObject* guard) {
+  exporters[index] = {stock, guard};
+  return reinterpret_cast<void*>(index ? export_guarded<1> : export_guarded<0>);
+}
 void gate_after_fork() {  // in the child, where the threads that held the mutexes do not exist
   shared->enabled = shared->cache_limit = shared->cached = 0;
+  collector.forget_other_threads();
   Lock::mutex = new std::mutex, CpuCache::mutex = new std::mutex;
   CpuCache::blocks = new std::remove_pointer_t<decltype(CpuCache::blocks)>;
 }
@@ -82,6 +120,7 @@ void gate_stop() {
              .allocated = shared->allocated};
   gate_shrink_cpu_cache();
   registry = {}, layout = {}, thread.trains = false;
+  collector.forget_other_threads();
   listener.reset();
   for (auto& [name, kernel] : kernels) kernel.first->registration.reset();
 }

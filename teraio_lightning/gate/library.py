@@ -7,6 +7,8 @@ two lines of Python and would then leave it held. See also Note [The lock] in th
 from __future__ import annotations
 
 import ctypes
+import os
+from collections import deque
 from collections.abc import Callable
 from ctypes import c_bool, c_int64, py_object
 from functools import cache, partial
@@ -22,25 +24,27 @@ from teraio_lightning.torch_private import implement_for_good, kernel_of, never_
 Result = TypeVar("Result")
 Wake = Callable[[int, int, int, list[int], list[int]], int]
 
-_EXCLUSIVELY, _AS_USER, _AS_REPLAY, _AS_KERNEL, _IN_SCOPE, _UNLOCKED = range(6)  # `How` in gate.cpp
+_EXCLUSIVELY, _AS_USER, _AS_REPLAY, _AS_KERNEL, _IN_SCOPE, _UNLOCKED, _OUTSIDE = range(7)  # `How` in gate.cpp
 
 # The functions of gate.cpp: what each returns, and how many integers it takes. Addresses are integers.
 _FUNCTIONS: dict[str, tuple[Any, int]] = {
-    **dict.fromkeys(("has_hook", "is_busy", "trains"), (c_bool, 0)),
+    **dict.fromkeys(("has_hook", "is_busy", "trains", "wants_collector"), (c_bool, 0)),
     **dict.fromkeys(("start", "stop", "after_fork", "clear_layout"), (None, 0)),
     **dict.fromkeys(("use_cpu_cache", "shrink_cpu_cache"), (None, 0)),
     **dict.fromkeys(("listed", "pop_dead"), (c_int64, 0)),
     **dict.fromkeys(("find", "track", "list"), (c_int64, 1)),
-    **dict.fromkeys(("refresh", "arm", "forget", "forbid", "sweep"), (None, 1)),
+    **dict.fromkeys(("refresh", "arm", "forget", "forbid", "sweep", "want_collector"), (None, 1)),
     **dict.fromkeys(("add_segment", "add_free", "take", "place", "vacate"), (None, 2)),
     "pin_in_scope": (c_bool, 1),
     "share": (py_object, 1),
-    "choose": (c_int64, 3),
+    **dict.fromkeys(("choose", "guard_export"), (c_int64, 3)),
     "exchange": (None, 3),
 }
 
 native: Any = SimpleNamespace()  # those functions, once `load` has run
 handlers: Any = SimpleNamespace(wake=None, idle=tuple)  # what the gate calls; the session sets them
+_postponed: deque[Callable[[], object]] = deque()
+os.register_at_fork(after_in_child=_postponed.clear)
 
 
 @cache
@@ -51,6 +55,8 @@ def load() -> None:
         function.restype, function.argtypes = result, [c_int64] * count
     native.call = library.gate_call
     native.call.restype, native.call.argtypes = py_object, [py_object, c_int64]
+    native.around_collection = library.gate_around_collection
+    native.around_collection.restype, native.around_collection.argtypes = None, [py_object, py_object]
     native.values, native.answer = (
         kernel_of(getattr(torch.ops.teraio, n).default) for n in ("values", "answer")
     )
@@ -65,6 +71,7 @@ def _wake(reason: int, facts: int, flags: int, records: list[int], written: list
 
 def _idle() -> None:
     handlers.idle()
+    run_postponed()
 
 
 def is_watching() -> bool:
@@ -79,7 +86,40 @@ def _call(how: int, function: Callable[..., Result], args: tuple[Any, ...]) -> R
 
 def locked(function: Callable[..., Result], *args: Any) -> Result:
     """Runs it with the reentrant lock. Its operators skip the gate, autograd, autocast and modes."""
-    return _call(_EXCLUSIVELY, function, args)
+    result = _call(_EXCLUSIVELY, function, args)
+    if _postponed and not native.is_busy() and (native.trains() or not shared.enabled):
+        run_postponed()
+    return result
+
+
+def postpone(function: Callable[..., object], *args: Any) -> None:
+    """Calls what may run the user's code, such as a log handler, as soon as the thread has left the runtime.
+
+    See Note [The user's code] in collector.h.
+    """
+    if shared.enabled and native.is_busy():
+        _postponed.append(partial(function, *args))
+        shared.awaits_python = True
+    else:
+        function(*args)
+
+
+def run_postponed() -> None:
+    """Inside the runtime, this lets other threads and the user's code in, so all records must be in order.
+
+    That is worth it before a long wait, which a message is to explain.
+    """
+    while _postponed:
+        try:
+            function = _postponed.popleft()
+        except IndexError:  # another thread has taken it
+            return
+        _call(_OUTSIDE, function, ())
+
+
+def wait_idly(wait: Callable[[], Result]) -> Result:
+    """Lets garbage be collected meanwhile. `wait` is written in C, so that it runs no finalizer itself."""
+    return _call(_OUTSIDE, wait, ()) if vars(native) else wait()
 
 
 def unlocked(function: Callable[..., Result], *args: Any) -> Result:
@@ -108,5 +148,5 @@ def scoped(function: Callable[..., Result], *args: Any) -> Result:
 
 
 # torch.compile must not trace the runtime. Only `scoped` runs the user's code, which it may go on compiling.
-never_compile(_wake, _idle, is_watching, locked, unseen)
+never_compile(_wake, _idle, is_watching, locked, unseen, postpone, run_postponed)
 never_compile(_call, scoped, nor_callees=False)

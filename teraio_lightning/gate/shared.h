@@ -11,7 +11,7 @@ enum DeviceKind : int64_t { kUndecided, kCpu, kCuda };
 enum Reason : int64_t { kFirstUse, kDescribe, kAnswer, kAcquire, kRefused, kCommit, kPointer };
 // The flags of a call. Python receives them when it wakes, and may add the last three.
 constexpr int64_t kTraced = 1, kMatched = 2, kUntracked = 4, kScoped = 8, kToHost = 16, kReplayed = 32;
-constexpr int64_t kAcquired = 64, kAnswered = 128, kWantsCommit = 256;
+constexpr int64_t kAutocast = 64, kAcquired = 128, kAnswered = 256, kWantsCommit = 512;
 
 struct Record {
   int64_t storage, size, address, state, slot, pins, users, last_use, version;

@@ -26,9 +26,10 @@ UNTRACKED = 4  # some operand has no record
 SCOPED = 8  # it runs inside a custom function or an extension's operator
 TO_HOST = 16  # it copies to host RAM, and tensors read from the SSD have yet to be verified
 REPLAYED = 32  # it is part of a recomputation
-ACQUIRED = 64  # Python has prepared it
-ANSWERED = 128  # Python has given its results, so its kernel does not run
-WANTS_COMMIT = 256  # Python is to be woken after the kernel
+AUTOCAST = 64  # autocast is on, and applies to any operators that its kernel is made of
+ACQUIRED = 128  # Python has prepared it
+ANSWERED = 256  # Python has given its results, so its kernel does not run
+WANTS_COMMIT = 512  # Python is to be woken after the kernel
 
 _C_TYPES = {"int": c_int64, "bool": c_bool, "bytes": c_char_p}
 

@@ -21,7 +21,14 @@ int PyGILState_Check();
 void* PyEval_SaveThread();
 void PyEval_RestoreThread(void*);
 int Py_AddPendingCall(int (*)(void*), void*);
+int Py_IsInitialized();
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+int PyGC_Enable();
+int PyGC_Disable();
+int PyGC_IsEnabled();
 PyObject* PyObject_CallNoArgs(PyObject*);
+PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
 void Py_DecRef(PyObject*);
 PyObject* PyCapsule_New(void*, const char*, void (*)(PyObject*));
 void* PyCapsule_GetPointer(PyObject*, const char*);
@@ -38,6 +45,7 @@ struct ThreadState {
   int lock_depth = 0;
   bool trains = false;                      // it started the session
   bool answering = false;                   // Python is running this operator in its own way; see kAnswer
+  bool pauses_collector = false;            // see collector.h
   std::vector<c10::StorageImpl*> disarmed;  // see Note [The pointer hook]
 };
 inline thread_local ThreadState thread;

@@ -6,7 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "threads.h"
+#include "collector.h"
 
 namespace teraio {
 
@@ -42,6 +42,7 @@ using Addresses = c10::List<int64_t>;
 inline int64_t wake(Reason reason, const Facts* facts, int64_t flags = 0, Addresses records = Addresses(),
                     Addresses written = Addresses()) {
   static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("teraio::wake", "");
+  RunningPython python;
   InRuntime in_runtime;
   torch::jit::Stack stack{int64_t(reason), reinterpret_cast<int64_t>(facts), flags, records, written};
   op.callBoxed(stack);

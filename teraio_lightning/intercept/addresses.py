@@ -9,30 +9,35 @@ reused. What the caller does with it also tells how long the tensor has to stay 
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
-
-class Use:
-    """What has been done with the addresses from one call of `data_ptr`."""
-
-    hashed = False  # it is a key, and so only a name
-    compared = False
-
-
-class Holder:
-    """Lives as long as those addresses do. An `int` itself cannot be referred to weakly."""
-
-    def __init__(self, storage: int) -> None:
-        self.storage, self.use = storage, Use()  # the former is the name of the storage's first byte
+from teraio_lightning.memory.names import Holder
 
 
 def _comparing(compare: Callable[[Any, Any], bool]) -> Callable[[Address, Any], bool]:
     def method(self: Address, other: Any) -> bool:
-        if isinstance(other, Address):
-            self.holder.use.compared = other.holder.use.compared = True
+        if not isinstance(other, Address):
+            # A set or a dict hashes first. Its key may be a plain integer, from before offloading began.
+            is_key = self.holder.use.hashed and type(other) is int and other == self.name
+            return compare(self.name if is_key else int(self), other)
+        self.holder.use.compared = other.holder.use.compared = True
+        if self.holder.name.moves and other.holder.name.moves:
             return compare(self.name, other.name)
-        return compare(int(self), other)
+        return compare(int(self), int(other))  # one may be a view of the other's memory, through NumPy
+
+    return method
+
+
+def _computing(
+    compute: Callable[[Any, Any], Any], *, reflected: bool = False
+) -> Callable[[Address, Any], Any]:
+    def method(self: Address, other: Any) -> Any:
+        other = int(other) if isinstance(other, Address) else other
+        return self.derive(compute(other, int(self)) if reflected else compute(int(self), other))
 
     return method
 
@@ -51,24 +56,33 @@ class Address(int):
     __eq__, __ne__ = _comparing(operator.eq), _comparing(operator.ne)
     __lt__, __le__ = _comparing(operator.lt), _comparing(operator.le)
     __gt__, __ge__ = _comparing(operator.gt), _comparing(operator.ge)
+    __add__, __radd__ = _computing(operator.add), _computing(operator.add, reflected=True)
+    __and__, __rand__ = _computing(operator.and_), _computing(operator.and_, reflected=True)  # to align it
+    __or__, __ror__ = _computing(operator.or_), _computing(operator.or_, reflected=True)
+
+    def __sub__(self, other: Any) -> Any:
+        if not isinstance(other, Address):
+            return self.derive(int(self) - other)
+        return self.name - other.name if self.holder.name is other.holder.name else int(self) - int(other)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy calls this for arithmetic that has its own scalar or array on the left."""
+        plain = (int(value) if isinstance(value, Address) else value for value in inputs)
+        return self.derive(getattr(ufunc, method)(*plain, **options))
+
+    def derive(self, result: Any) -> Any:
+        """Has a result that was computed from this address keep the tensor in place, as the address does."""
+        if isinstance(result, Integral):
+            offset = int(result) - int(self)
+            is_address = abs(offset) < int(self) // 2  # and not a remainder, or a few bits of it
+            return Address(int(result), self.name + offset, self.holder) if is_address else result
+        with suppress(TypeError):  # an array or a tensor of addresses can be referred to weakly
+            weakref.finalize(result, id, self.holder).atexit = False
+        return result
 
     def __hash__(self) -> int:
         self.holder.use.hashed = True
         return hash(self.name)
-
-    def __add__(self, offset: Any) -> Any:
-        return (
-            Address(int(self) + offset, self.name + offset, self.holder)
-            if type(offset) is int
-            else int(self) + offset
-        )
-
-    __radd__ = __add__
-
-    def __sub__(self, other: Any) -> Any:
-        if isinstance(other, Address) and self.holder.storage == other.holder.storage:
-            return self.name - other.name
-        return self + -other if type(other) is int else int(self) - other
 
     def __repr__(self) -> str:
         """Text is used as a key too, so it shows the name."""

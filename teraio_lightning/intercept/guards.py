@@ -13,6 +13,8 @@ import torch
 
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate.library import is_watching, native, scoped
+from teraio_lightning.intercept.cudnn_attention import keeping_gradient_strides
+from teraio_lightning.intercept.dlpack import guarding_c_exports
 from teraio_lightning.intercept.pointers import Pointers
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.memory.record import StorageRecord
@@ -51,10 +53,13 @@ class Guards:
         names = ["pointer", "export", "cuda_interface", "read", "write", "replace_memory", "new_storage"]
         names += ["custom_forward" if APPLY_IS_PYTHON else "custom_forward_lookup", "custom_backward"]
         with ExitStack() as stack:
-            for name in (*names, "compiled_region", "cuda_graph"):
+            for name in (*names, "compiled_region", "cuda_graph", "start_coalescing", "end_coalescing"):
                 guard = partial(_if_watching, getattr(self, name))
                 stack.enter_context(patched(name, guard, compiles_inside=name.startswith("custom")))
             stack.enter_context(keeping_compiled_graphs())
+            stack.enter_context(guarding_c_exports(self._exported, self._borrowed))
+            if not self._memory.device.reads_host:
+                stack.enter_context(keeping_gradient_strides())
             yield
 
     def pointer(self, original: Original, owner: torch.Tensor | Storage) -> Any:
@@ -74,10 +79,7 @@ class Guards:
         shares = original.__name__ != "numpy" or (
             tensor.is_cpu and (kwargs.get("force") or not tensor.requires_grad)
         )
-        alias = self._exclusively(self._alias_for_export, tensor) if shares and has_storage(tensor) else None
-        return original(
-            tensor if alias is None else alias.requires_grad_(tensor.requires_grad), *args, **kwargs
-        )
+        return original(self._exported(tensor) if shares else tensor, *args, **kwargs)
 
     def cuda_interface(self, original: Original, tensor: torch.Tensor) -> Any:
         if tensor.is_cuda:  # consumers keep the tensor for as long as the pointer
@@ -142,6 +144,15 @@ class Guards:
             'and compile with mode="default" or "max-autotune-no-cudagraphs".'
         )
 
+    def start_coalescing(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._exclusively(self._executor.collectives.start_coalescing)
+
+    def end_coalescing(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        work = original(*args, **kwargs)
+        self._exclusively(self._executor.collectives.end_coalescing, work)
+        return work
+
     def _custom_function(self, kind: type, received: Callable[[], Any], run: Callable[[], Any]) -> Any:
         """Without the gate's pointer hook, nothing would show its writes, so it is taken to make them."""
         if kind.__module__.startswith(_OPERATORS_ONLY):
@@ -170,6 +181,18 @@ class Guards:
 
         never_compile(hold_and_run, nor_callees=False)
         return scoped(hold_and_run)
+
+    def _exported(self, tensor: torch.Tensor) -> torch.Tensor:
+        alias = self._exclusively(self._alias_for_export, tensor) if has_storage(tensor) else None
+        return tensor if alias is None else alias.requires_grad_(tensor.requires_grad)
+
+    def _borrowed(self, tensor: torch.Tensor) -> torch.Tensor:
+        def lend() -> None:
+            for record in self._registry.gather(tensor):
+                self.pointers.for_cpp(record)
+
+        self._exclusively(lend)
+        return tensor
 
     def _alias_for_export(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if (record := self._registry.find(storage := storage_of(tensor))) is None:

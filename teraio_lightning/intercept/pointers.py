@@ -20,7 +20,8 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frames import package_of, while_running
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import shared
-from teraio_lightning.intercept.addresses import Address, Holder
+from teraio_lightning.intercept.addresses import Address
+from teraio_lightning.memory.names import Holder, Name
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.executor import Executor
@@ -51,17 +52,19 @@ class Pointers:
     def for_python(
         self, owner: Any, storage: Storage, take: Callable[[], int], caller: FrameType
     ) -> int | None:
-        """Answers `data_ptr` of a tensor or a storage. None if its address never changes."""
+        """Answers `data_ptr` of a tensor or a storage. None if a plain integer will do."""
         record = self._memory.registry.find(storage)
-        if record is None or not (record.offloadable or record.watched):
-            return None
-        record.name = record.name or unmapped_address(record.size)
-        holder = Holder(record.name)
+        if not (record and record.offloadable):
+            if record and record.watched:
+                self._lend(record, caller)
+            return self._of_unmoving(storage, take, is_tracked=record is not None)
+        name = record.name = record.name or Name(unmapped_address(record.size), moves=True)
+        holder = Holder(name)
         # torch.storage only passes the address on, so the real caller is further up.
         while caller.f_back and caller.f_globals.get("__name__") == "torch.storage":
             caller = caller.f_back
         if owner is storage and str(caller.f_globals.get("__name__")).startswith(_ONLY_NAMES):
-            return Address(address_of(storage), record.name, holder)
+            return Address(address_of(storage), name.start, holder)
         held, use = weakref.ref(holder), holder.use
         over, is_old = self._lend(record, caller)
         self._memory.pins.add(
@@ -69,12 +72,19 @@ class Pointers:
             lambda: (use.hashed or not held()) and over(),
             yields=lambda: use.hashed or (not held() and (use.compared or is_old())),
         )
-        value = take()
-        return (
-            Address(value, record.name + value - address_of(storage), holder)
-            if value and record.offloadable
-            else value
-        )
+        return _named(take(), storage, holder)
+
+    def _of_unmoving(self, storage: Storage, take: Callable[[], int], *, is_tracked: bool) -> int | None:
+        """An untracked storage may be adopted later. Its name then stays, and so does it, if it is in use."""
+        registry = self._memory.registry
+        if storage.device != registry.device or not address_of(storage):
+            return None
+        may_move = not is_tracked and storage.nbytes() >= shared.min_size
+        if not (may_move or registry.names.is_taken(storage)):
+            return None
+        name = registry.names.where_it_is(storage)
+        name.holders.add(holder := Holder(name))
+        return _named(take(), storage, holder)
 
     def for_cpp(self, record: StorageRecord) -> None:
         """The gate's hook has seen C++ take a pointer, which may be in use until that call returns."""
@@ -117,6 +127,10 @@ class Pointers:
             caller = caller.f_back
         is_running = while_running(caller)
         return lambda: not is_running(), is_old
+
+
+def _named(address: int, storage: Storage, holder: Holder) -> int:
+    return address and Address(address, holder.name.start + address - address_of(storage), holder)
 
 
 def refuse_unseen_optimizer(optimizer: object) -> None:

@@ -48,7 +48,7 @@ def named_state(
 
 def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
     """Tracks and labels the tensors, evicting as it goes. The caller holds the gate's lock."""
-    registry = memory.registry
+    registry, names = memory.registry, memory.registry.names
     untracked: dict[int, tuple[Storage, tuple[Kind, str], dict[int, torch.Tensor]]] = {}
     for kind, name, tensor in state:
         for part in parts_of(tensor):
@@ -67,9 +67,13 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
             # An export holds a tensor on the storage. Looking for its view is slow, so that is checked first.
             is_held = tensor_count(storage) > len(tensors) or any(map(is_held_by_cpp, tensors.values()))
             if record.offloadable and (
-                id(storage) in overlapping or (is_held and foreign.has_views(storage))
+                id(storage) in overlapping
+                or names.is_pointed_at(storage)
+                or (is_held and foreign.has_views(storage))
             ):
                 record.offloadable = False
+            elif record.offloadable:
+                record.name = names.let_move(storage)
         else:
             borrowed.append((storage, label, tensor_count(storage) > len(tensors)))
     shared.clock += 1
@@ -81,7 +85,8 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
         memory.make_room(storage.nbytes())
         memory.before_allocation(storage.nbytes())
         (record := registry.track(storage)).set_label(label)
-        if not stays:
+        if not (stays or names.is_pointed_at(storage)):
+            record.name = names.let_move(storage)
             _copy_in(memory.residency, record, storage, keep_old=aliased)
         shared.clock += 1
     memory.check_device()

@@ -10,6 +10,7 @@ from teraio_lightning.backends.copies import Copy
 from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import Record
+from teraio_lightning.memory.names import Name
 from teraio_lightning.planner.trace import Kind
 from teraio_lightning.torch_private import Storage, storage_if_alive
 
@@ -25,7 +26,7 @@ class StorageRecord(Record):
     label: tuple[Kind, str] | None = None
     exposures = 0  # the part of `version` that counts pointers and arrays handed out, and not writes
     stays_resizable = False  # its owner resizes it, as FSDP2 does, so it must not end as a mapping
-    name = 0  # see `Address`
+    name: Name | None = None  # once it has been adopted, or its address has been taken
     skew = 0  # of the original address from PyTorch's alignment, since kernels may round by it
     due: float = inf  # when the plan next uses it
 

@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar
 import torch
 
 from teraio_lightning.backends import Device
-from teraio_lightning.gate.library import unlocked
+from teraio_lightning.gate.library import run_postponed, unlocked
 from teraio_lightning.gate.shared import FETCHING, RESIDENT, shared
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.record import StorageRecord
@@ -79,6 +79,7 @@ class Refusals:
             warnings.warn(
                 "Another program has taken GPU memory that this operator needs. Waiting.", stacklevel=2
             )
+            run_postponed()
             unlocked(time.sleep, _LOOK_SECONDS)
             memory.forget_overhead(of_this_step=True)
             yield

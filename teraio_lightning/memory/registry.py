@@ -11,6 +11,7 @@ from torch import Tensor
 
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import shared
+from teraio_lightning.memory.names import Names
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.torch_private import Storage, impl_of, parts_of, storage_of, tree_leaves
 
@@ -19,7 +20,7 @@ class StorageRegistry:
     """Finds the records of one device's storages. Its callers hold the gate's lock."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.names = device, Names()
         self.wrapped: dict[int, StorageRecord] = {}  # by their keys, until their deaths are collected
 
     def at(self, key: int) -> StorageRecord:

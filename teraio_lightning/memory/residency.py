@@ -212,7 +212,8 @@ class Residency:
         """Gives a dropped storage the memory of one that has just been computed, which is then forgotten."""
         made = self._registry.find(contents)
         assert made is not None and made.state == RESIDENT
-        record.on_side_stream |= made.on_side_stream
+        if record.on_side_stream:
+            self._device.record_streams(contents)
         native.forget(made.key)
         self._place(record, contents)
         self.give_memory(record, contents)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from teraio_lightning.backends.integrity import verify_guarded
 from teraio_lightning.errors import OffloadError
-from teraio_lightning.gate.library import native
+from teraio_lightning.gate.library import native, run_postponed
 from teraio_lightning.gate.shared import DROPPED, EVICTED, FETCHING, shared
 from teraio_lightning.memory.eviction import can_evict
 from teraio_lightning.memory.manager import MemoryManager
@@ -95,6 +95,7 @@ class Teardown:
         memory.lift_budget()
         if (away := shared.live - shared.resident) > GIB:
             self._log(f"bringing {format_size(away)} of tensors back to {self._registry.device}")
+            run_postponed()
         for record in self._registry.all():
             if (storage := record()) is None or not record.state:
                 continue
@@ -174,6 +175,7 @@ class Teardown:
                 f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "
                 "so they move to the CPU as mappings of the offload file. Writing and verifying them"
             )
+            run_postponed()
         for record in records:
             if record.state == DROPPED or (has_drive and record.host_copy and not record.ssd_copy):
                 memory.make_resident([record])

@@ -12,7 +12,7 @@ from teraio_lightning.gate.shared import shared
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.call import Call
-from teraio_lightning.torch_private import storage_of, tensor_count
+from teraio_lightning.torch_private import storage_of, tensor_count, tensor_on
 
 _alias = torch.ops.aten.alias.default
 _HALF_TYPES = (5, 15)  # float16 and bfloat16, as the dispatcher numbers them
@@ -68,7 +68,9 @@ class CastCache:
         ):
             if keep:
                 self._casts[weight] = cast
-            return _alias(cast.tensor) if tensor_count(storage_of(cast.tensor)) == 1 else None
+            storage = storage_of(cast.tensor)
+            # A new tensor, since an alias would be an inference tensor whenever the first cast was one.
+            return tensor_on(storage, cast.tensor) if tensor_count(storage) == 1 else None
         del cast
         result = run()
         record = self._registry.find(storage_of(result))

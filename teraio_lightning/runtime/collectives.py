@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from functools import partial
 from typing import Any
 
@@ -16,16 +17,36 @@ _SELF_COMPLETING = ("c10d.allreduce_", "c10d.broadcast_")
 
 
 class Collectives:
-    """Owns the results of functional collectives that nobody has waited for yet."""
+    """Owns the results of functional collectives that nobody has waited for, and the coalesced operands."""
 
     def __init__(self, pins: Pins) -> None:
         self._pins = pins
         self._unawaited: set[StorageRecord] = set()
+        self._coalescing: dict[int, list[list[StorageRecord]]] = {}  # by thread: the open groups' operands
+
+    def start_coalescing(self) -> None:
+        """As `batch_isend_irecv` does. Until the group ends, nothing is launched, and handles say nothing."""
+        self._coalescing.setdefault(threading.get_ident(), []).append([])
+
+    def end_coalescing(self, work: Any) -> None:
+        """`work` is None if the group is ordered on the current stream. Only the outermost one launches."""
+        if not (groups := self._coalescing.get(threading.get_ident())):
+            return
+        operands = groups.pop()
+        if groups:
+            groups[-1] += operands
+            return
+        if work is not None:
+            self._pins.add(operands, work.is_completed, ends_by_itself=True)
+        del self._coalescing[threading.get_ident()]
 
     def started(self, call: Call, outputs: list[StorageRecord], result: Any) -> None:
         op, inputs, (args, _) = call.op, call.inputs, call.arguments
         if "wait_tensor" in op.name:
             self._unawaited.difference_update(inputs)
+        elif op.name.startswith("c10d.") and (groups := self._coalescing.get(threading.get_ident())):
+            groups[-1] += inputs + outputs
+            self._pins.add(inputs + outputs, lambda: not groups)
         elif op.name.startswith("c10d."):
             # There is no handle when the work is ordered on the current stream, like any kernel.
             for work in filter(None, map(work_of, tree_leaves(result))):

@@ -21,6 +21,7 @@ from teraio_lightning.gate.shared import (
     ACQUIRED,
     ANSWER,
     ANSWERED,
+    AUTOCAST,
     COMMIT,
     DESCRIBE,
     MATCHED,
@@ -50,6 +51,7 @@ from teraio_lightning.runtime.operators import (
     grows_storage,
 )
 from teraio_lightning.runtime.recompute import Recomputer
+from teraio_lightning.runtime.settings import Settings
 from teraio_lightning.runtime.splitting import join_results, runs_within, split_call
 from teraio_lightning.runtime.step import RunningStep
 from teraio_lightning.runtime.timer import Stamps
@@ -70,8 +72,9 @@ class Executor:
         self.regions: dict[int, Callable[[list[Any]], Any]] = {}  # see compiled.py
         self.has_hook: bool = native.has_hook()
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
-        self._collectives, self._forecaster = Collectives(memory.pins), Forecaster(memory)
+        self.collectives, self._forecaster = Collectives(memory.pins), Forecaster(memory)
         self._workspaces = Workspaces(memory) if memory.device.allocator else None
+        self._settings = Settings(memory.registry.device.type)
         self._operators: dict[int, Operator] = {}  # by the address of their facts
         self._running: dict[int, Call] = {}  # by thread, between `acquire` and `commit`
         self._shortage: Shortage | None = None
@@ -165,7 +168,7 @@ class Executor:
             for record in call.written:
                 native.refresh(record.key)
         if op.collective:
-            self._collectives.started(call, outputs, results())
+            self.collectives.started(call, outputs, results())
         if call.captured:
             self.recomputer.attach(call.captured, results(), outputs, call.workspace)
         if call.guessed:
@@ -270,7 +273,9 @@ class Executor:
         if len(runs := runs_within(sizes, shared.slice_size)) == 1:
             return 0
         parts = split_call(op, args, kwargs, runs)
-        call.answer(join_results([traced(partial(op.kernel, *some, **named)) for some, named in parts]))
+        with self._settings.applied(self._settings.read(autocast=bool(call.flags & AUTOCAST))):
+            results = [traced(partial(op.kernel, *some, **named)) for some, named in parts]
+        call.answer(join_results(results))
         return ANSWERED
 
     def _retry(self, call: Call) -> None:

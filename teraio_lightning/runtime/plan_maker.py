@@ -12,6 +12,7 @@ import numpy as np
 from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.host import measure_host_link
 from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.gate.library import run_postponed
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.lifetimes import Lifetimes
@@ -48,6 +49,7 @@ class PlanMaker:
             memory.check_device()
         machine = self._machine()
         self._log(f"planning {reason} ({len(trace.ops):,} operators)")
+        run_postponed()
         if memory.device.reads_host:  # the planner works in the memory that the budget is for
             memory.try_to_make_room(min(self._budget.total // 4, _PLANNER_MEMORY))
             self._budget.limit_cache(0)

@@ -4,12 +4,15 @@ Only operators are replayed, never Python, and only while their inputs are uncha
 that a recipe relies on is written, its tensor is brought back. Writes are followed only for
 storages that can be offloaded, so a recipe keeps its own copy of any other. Operators inside a custom
 function are replayed like any other, since a pointer that it takes counts as a write.
+
+The user has ordered their streams for the tensors that they know of, and not for a recipe's. So a recipe runs
+on the main stream, after all that any stream has been given and before all that any is given later.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,33 +20,16 @@ import torch
 
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.gate.library import native, replayed
-from teraio_lightning.gate.shared import DROPPED, SCOPED, shared
+from teraio_lightning.gate.shared import AUTOCAST, DROPPED, SCOPED, shared
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.call import Call
 from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.runtime.settings import Settings
 from teraio_lightning.torch_private import Storage, storage_of, tree_leaves
 from teraio_lightning.units import MIB
 
 _LARGEST_COPIED_SOURCE = MIB
-
-_Setting = tuple[Callable[[], Any], Callable[[Any], None]]  # reads it, writes it
-
-
-def _attribute(owner: object, name: str) -> _Setting:
-    return partial(getattr, owner, name), partial(setattr, owner, name)
-
-
-# Process-wide settings that change results, and that a model may set for its forward pass alone.
-_SETTINGS: tuple[_Setting, ...] = (
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    _attribute(torch.backends.cuda.matmul, "fp32_precision"),
-    _attribute(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
-    _attribute(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
-    _attribute(torch.backends.mkldnn, "enabled"),
-    _attribute(torch.backends.mkldnn.matmul, "fp32_precision"),  # type: ignore[attr-defined]
-)
 
 
 class _View(NamedTuple):
@@ -89,6 +75,7 @@ class Recomputer:
     def __init__(self, memory: MemoryManager) -> None:
         self._counters, self._pins = memory.counters, memory.pins
         self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
+        self._settings = Settings(memory.registry.device.type)
         self.origins: dict[StorageRecord, Origin] = {}
         self.sources: set[StorageRecord] = set()  # before one is written, `before_write` must run
         self._residency.on_death.append(self._forget)
@@ -107,7 +94,7 @@ class Recomputer:
             return None
         self._rely_on(sources)
         random_state = self._device.rng_state() if op.random else None
-        settings = [read() for read, _ in _SETTINGS]
+        settings = self._settings.read(autocast=bool(call.flags & AUTOCAST))
         return Captured(
             op, positional, dict(zip(kwargs, named, strict=True)), random_state, settings, sources
         )
@@ -128,7 +115,8 @@ class Recomputer:
         options = {"dtype": like.dtype, "device": self._registry.device}
         storage, record = self._residency.track_dropped(storage_of(like).nbytes())
         allocate = Operator.named("aten::empty_strided")
-        settings = [read() for read, _ in _SETTINGS]
+        record.on_side_stream = self._device.is_on_side_stream()
+        settings = self._settings.read(autocast=False)
         call = Captured(allocate, [list(like.shape), list(like.stride())], options, None, settings, set())
         self.origins[record] = Origin(call, 0, record.size)
         return torch.empty(0, **options).set_(storage, 0, like.shape, like.stride())
@@ -168,7 +156,8 @@ class Recomputer:
         if record() is None:
             return
         call, made = self.origins[record].call, dict[int, list[Any]]()
-        self._evaluate(self.origins[record], made)
+        with self._device.on_main_stream():
+            self._evaluate(self.origins[record], made)
         results = made[id(call)]
         together = self.origins.items() if len(results) > 1 else [(record, self.origins[record])]
         for result, origin in [
@@ -214,7 +203,8 @@ class Recomputer:
         elif record.offloadable:
             source = storage
         elif record.size <= _LARGEST_COPIED_SOURCE:  # an array, a pointer or another thread may write to it
-            source, _ = self._residency.copy_of(storage)
+            with self._device.on_main_stream():
+                source, _ = self._residency.copy_of(storage)
         else:
             raise _Uncapturable
         return _View(source, value.dtype, int(value.storage_offset()), value.shape, value.stride())
@@ -225,7 +215,9 @@ class Recomputer:
             args = self._build(call.args, made)
             kwargs = {name: self._build(value, made) for name, value in call.kwargs.items()}
             shared.replay_room = origin.room
-            with self._as_it_was(call):
+            generator = self._device.rng_state, self._device.set_rng_state
+            random = [] if call.random_state is None else [(generator, call.random_state)]
+            with self._settings.applied(call.settings, *random):
                 made[id(call)] = _leaves(replayed(partial(call.op.kernel, *args, **kwargs)))
         return storage_of(made[id(call)][origin.leaf])
 
@@ -237,21 +229,3 @@ class Recomputer:
         storage = self._evaluate(value.source, made) if isinstance(value.source, Origin) else value.source
         tensor = torch.empty(0, dtype=value.dtype, device=storage.device)
         return tensor.set_(storage, value.offset, value.size, value.stride)
-
-    @contextmanager
-    def _as_it_was(self, call: Captured) -> Iterator[None]:
-        device = self._device
-        undo = [
-            (write, now, then)
-            for (read, write), then in zip(_SETTINGS, call.settings, strict=True)
-            if (now := read()) != then
-        ]
-        if call.random_state is not None:
-            undo.append((device.set_rng_state, device.rng_state(), call.random_state))
-        try:
-            for write, _, then in undo:
-                write(then)
-            yield
-        finally:
-            for write, now, _ in undo:
-                write(now)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -84,7 +84,7 @@ class Steps:
 
     def start_microbatch(
         self,
-        batch: Any,
+        batch: list[torch.Tensor],
         *,
         window: int = 1,
         first: bool = False,
@@ -138,7 +138,7 @@ class Steps:
             may_freeze = self._training.steps + 1 >= (self._config.profile_steps or 0)
         exclusively(self._end_training_batch, measured, typical, may_freeze, number)
 
-    def start_evaluation(self, batch: Any, kind: Hashable) -> None:
+    def start_evaluation(self, batch: list[torch.Tensor], kind: Hashable) -> None:
         """Starts a batch without training. Each `kind` gets a plan of its own."""
         self._executor.step.batch = BatchSize.of(batch)
         self._controller.start_evaluation_batch(kind)
@@ -219,7 +219,7 @@ class Steps:
             disk_space = sum(file.drive.size for file in self._memory.store.files)
             self._log("\n  ".join(explain(plan, step, disk_space)))
 
-    def _follow_stored_plan(self, batch: Any, settings: object) -> None:
+    def _follow_stored_plan(self, batch: list[torch.Tensor], settings: object) -> None:
         file = self.plan_file
         file.load()
         file.identify(describe_job(list(self._modules), self._optimizers, batch, settings))

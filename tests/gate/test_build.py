@@ -20,14 +20,18 @@ def test_without_a_compiler_the_error_says_how_to_get_one(empty_cache, monkeypat
         build.find_or_build()
 
 
-def test_ranks_that_start_together_build_it_once(empty_cache, monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def quick_compiler(monkeypatch, tmp_path):
     compiler = tmp_path / "compiler"
     compiler.write_text(
         f"#!/bin/sh\necho >>{tmp_path}/calls\nsleep 0.3\n"
-        'for a; do case $a in -o*) touch "${a#-o}";; esac; done\n'
+        'for a; do case $a in -o*) seq 999 >"${a#-o}";; esac; done\n'
     )
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
+
+
+def test_ranks_that_start_together_build_it_once(empty_cache, quick_compiler, tmp_path, capsys):
     with ThreadPoolExecutor() as pool:
         (path,) = set(pool.map(lambda _: build.find_or_build(), range(3)))
     assert (
@@ -35,6 +39,17 @@ def test_ranks_that_start_together_build_it_once(empty_cache, monkeypatch, tmp_p
         and (tmp_path / "calls").read_text() == "\n"
         and capsys.readouterr().err.count("\n") == 1
     )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda data: data[:-99], lambda data: data[:9] + bytes(99) + data[108:]],
+    ids=["empty", "short", "zeroed"],
+)
+def test_a_damaged_binary_is_built_again(empty_cache, quick_compiler, damage):
+    whole = (path := build.find_or_build()).read_bytes()
+    path.write_bytes(damage(whole))
+    assert build.find_or_build().read_bytes() == whole
 
 
 def test_another_pytorch_or_source_gets_another_binary(monkeypatch, tmp_path):
@@ -45,10 +60,10 @@ def test_another_pytorch_or_source_gets_another_binary(monkeypatch, tmp_path):
     assert len(names | {build.file_name()}) == 3
 
 
-def test_a_binary_in_the_package_needs_no_compiler(empty_cache, monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "no-such-compiler")
+def test_a_binary_in_the_package_needs_no_compiler(empty_cache, quick_compiler, monkeypatch, tmp_path):
     monkeypatch.setattr(build, "SOURCES", tmp_path)
-    (tmp_path / build.file_name()).touch()
+    build.build(tmp_path / build.file_name())
+    monkeypatch.setenv("CXX", "no-such-compiler")
     assert build.find_or_build().parent == tmp_path
 
 

@@ -5,7 +5,18 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from support import MIB, STANDIN, Model, batches, compare, evict_everything, open_session, record_of
+from support import (
+    MIB,
+    STANDIN,
+    WIDTH,
+    Model,
+    Net,
+    batches,
+    compare,
+    evict_everything,
+    open_session,
+    record_of,
+)
 
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.backends.store import Store
@@ -49,6 +60,36 @@ def test_a_users_side_stream(seed):
 
     reseed(seed)
     compare(scenario, host_memory=seed * seed * MIB)
+
+
+@pytest.mark.small_budget(room=64 * MIB)  # and cuBLAS has a workspace for each stream
+@pytest.mark.parametrize("seed", range(3))
+def test_recomputing_what_layers_on_a_side_stream_make_and_use(seed, quick_operators):
+    side_stream = torch.cuda.Stream()
+
+    def run_block(layer, x):
+        main = torch.cuda.current_stream()
+        side_stream.wait_stream(main)
+        with torch.cuda.stream(side_stream):
+            y = (layer(x) * torch.arange(WIDTH, device="cuda").cos()).tanh()
+        main.wait_stream(side_stream)
+        x.record_stream(side_stream)
+        y.record_stream(main)
+        return x + 0.3 * torch.nn.functional.gelu(2 * y)
+
+    def scenario(side):
+        net = Net(depth=0)
+        net.blocks = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(12))
+        net.run_block = run_block
+        waiting = L.pytorch.callbacks.LambdaCallback(  # for the gradients that the side stream has made
+            on_after_backward=lambda *_: torch.cuda.synchronize(),
+            on_train_batch_end=lambda *_: torch.cuda.synchronize(),
+        )
+        return side.fit(Model(net), batches(5, rows=4), callbacks=[waiting])
+
+    reseed(seed)
+    options = {"memory_budget": 3 * MIB, "ssd_bandwidth": "30MB/s", "max_ssd_writes": "unlimited"}
+    assert compare(scenario, **options).session.stats.recomputed > MIB
 
 
 def skip_fence(method):

@@ -1,9 +1,12 @@
 """`data_ptr()` as a name for a tensor, and as a pointer for a kernel."""
 
 import ctypes
+import operator
 
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import ACCELERATOR, KIB, MIB, assert_same_bits, evict_everything, open_session, record_of
 
 from teraio_lightning import BudgetError, ConfigError
@@ -85,6 +88,135 @@ def test_a_table_of_addresses_stays_valid_while_it_is_held(session):
     many()
     assert all(record_of(session, tensor).state for tensor in tensors)
     assert [tensor.unique().item() for tensor in tensors] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda address: address + np.int64(0),
+        lambda address: np.uint64(0) + address,
+        lambda address: address + np.int64(8) - np.int64(8),
+        lambda address: address + np.zeros(1, int),
+        lambda address: np.zeros(1, int) + address,
+        lambda address: np.zeros(1, int).__iadd__(address),
+        lambda address: address + torch.zeros(1, dtype=torch.long),
+        lambda address: (address + 63) & ~63,
+    ],
+    ids=[
+        "scalar",
+        "on the left",
+        "difference",
+        "array",
+        "array on the left",
+        "in place",
+        "tensor",
+        "aligned",
+    ],
+)
+def test_what_is_computed_from_an_address_keeps_it_valid_too(session, compute):
+    (tensor,) = many(1)
+    computed = compute(tensor.data_ptr())
+    many(), evict_everything(session)
+    assert record_of(session, tensor).state == RESIDENT
+    add_one(computed if isinstance(computed, int) else computed[0].item())
+    del computed
+    many()
+    assert record_of(session, tensor).state and tensor.unique().item() == 1
+
+
+def test_a_test_of_alignment_keeps_nothing(session):
+    (tensor,) = many(1)
+    kept = tensor.data_ptr() % 16, tensor.data_ptr() & 15, np.int64(0) == tensor.data_ptr()
+    many()
+    assert record_of(session, tensor).state and kept == (0, 0, False)
+
+
+def loaded(count=8):
+    """Layers whose weights no operator has allocated."""
+    net = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(count)))
+    if ACCELERATOR == "cuda":
+        return unseen(net.cuda)
+    save_file(net.state_dict(), name := f"{id(net)}.safetensors")
+    net.load_state_dict(load_file(name), assign=True)
+    return net
+
+
+@pytest.mark.parametrize("when", ["before the session", "before adoption"])
+def test_a_key_stays_the_same_when_its_weight_is_adopted(when):
+    def numbered(net):
+        return {layer.weight.data_ptr(): index for index, layer in enumerate(net)}
+
+    net = loaded()
+    numbers = numbered(net) if when == "before the session" else None
+    with open_session(memory_budget=2 * MIB, min_tensor_size=KIB) as session:
+        numbers = numbers or numbered(net)
+        session.register(net)
+        for _ in range(2):
+            pass_time(), evict_everything(session)
+            assert all(record_of(session, layer.weight).state for layer in net)
+            # These may now lie where the weights were at first.
+            later, others = loaded(), [*many(8), *(torch.ones(8, device=ACCELERATOR) for _ in range(99))]
+            assert not any(t.data_ptr() in numbers for t in (*later.parameters(), *others))
+            session.register(later)
+            assert not any(t.data_ptr() in numbers for t in later.parameters())
+            assert [numbers.get(layer.weight.data_ptr()) for layer in net] == list(range(8))
+
+
+def test_a_cache_of_pointers_from_before_the_session_sees_that_they_have_moved():
+    net = loaded()
+    cached = [layer.weight.data_ptr() for layer in net]
+    with open_session(memory_budget=2 * MIB, min_tensor_size=KIB) as session:
+        session.register(net)
+        evict_everything(session)
+        now = [layer.weight.data_ptr() for layer in reversed(net)][::-1]
+        same = list(map(operator.eq, now, cached))
+        assert same == list(map(operator.eq, map(int, now), cached)) and not all(same)
+
+
+def test_a_pointer_that_is_held_keeps_its_weight_from_being_adopted(session):
+    net = loaded()
+    address, before = net[0].weight.data_ptr(), net[0].weight.detach().clone()
+    session.register(net)
+    many(), evict_everything(session)
+    assert record_of(session, net[1].weight).state and int(net[0].weight.data_ptr()) == int(address)
+    add_one(address)
+    assert torch.equal(net[0].weight, before + 1)
+
+
+def c_function(offset):
+    """From DLPack's table, as TVM-FFI takes it: once, and perhaps before offloading begins."""
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = torch.Tensor.__dlpack_c_exchange_api__
+    entry = pointer_in(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api") + offset
+    kind = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
+    return lambda *arguments: kind(ctypes.c_void_p.from_address(entry).value)(*arguments)
+
+
+def test_an_export_through_dlpacks_c_interface_lasts_until_it_is_deleted():
+    export, view = c_function(24), ctypes.c_void_p()
+    with open_session(memory_budget=2 * MIB, min_tensor_size=KIB) as session:
+        (tensor,) = many(1)
+        evict_everything(session)
+        assert export(tensor, ctypes.byref(view)) == 0
+        deleter, address = (ctypes.c_void_p.from_address(view.value + at).value for at in (16, 32))
+        many(), evict_everything(session)
+        assert record_of(session, tensor).state == RESIDENT
+        add_one(address)
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(deleter)(view)
+        many()
+        assert record_of(session, tensor).state and tensor.unique().item() == 1
+        with pytest.raises(RuntimeError, match="Unable to cast"):
+            export("no tensor", ctypes.byref(view))
+    assert export(tensor, ctypes.byref(view)) == 0
+
+
+def test_a_tensor_that_dlpacks_c_interface_borrows_is_fetched(session):
+    (tensor,), description = many(1), (ctypes.c_void_p * 6)()
+    evict_everything(session)
+    assert c_function(40)(tensor, description) == 0
+    add_one(description[0])
+    many()
+    assert record_of(session, tensor).state and tensor.unique().item() == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*outside PyTorch's operators")

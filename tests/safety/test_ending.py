@@ -27,6 +27,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from teraio_lightning import ConfigError, OffloadError, offload
+from teraio_lightning.backends import integrity
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.session import Session
 
@@ -213,3 +214,31 @@ def test_a_drive_too_full_to_measure_is_named(monkeypatch, tmp_path):
         offload(**OPTIONS),
     ):
         trained()
+
+
+@pytest.mark.cpu_only
+def test_children_that_have_ended_leave_no_descriptor():
+    with offload(offload_dirs="ssd"):
+        counts = []
+        for _ in range(20):
+            if not (child := os.fork()):
+                os._exit(0)
+            os.waitpid(child, 0)
+            counts.append(len(os.listdir("/proc/self/fd")))
+    assert max(counts) <= counts[0]
+
+
+@pytest.mark.cpu_only
+def test_each_save_verifies_a_loaded_tensor_once_for_all_its_views(monkeypatch):
+    def counting(*arguments, real=integrity.host_sums):
+        checks.append(arguments)
+        return real(*arguments)
+
+    torch.save(torch.ones(64, 8 * KIB), "features.pt")
+    with offload(**OPTIONS):
+        rows, checks = list(torch.load("features.pt")), []
+        monkeypatch.setattr(integrity, "host_sums", counting)
+        for count in (1, 2):
+            torch.save(rows, "rows.pt")
+            assert len(checks) == count
+        assert len({row.untyped_storage().data_ptr() for row in rows}) == 1 and len(checks) == 2
