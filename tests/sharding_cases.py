@@ -476,6 +476,10 @@ def refusals():
         x = self.embed(tokens)
         return torch.autograd.grad(self.body(x).sum(), x, create_graph=True)[0].square().sum()
 
+    def with_other_weights(self, tokens):
+        halved = {name: weight / 2 for name, weight in self.blocks[0].named_parameters()}
+        return self.head(torch.func.functional_call(self.blocks[0], halved, self.embed(tokens)))
+
     class Clamping(Block):
         def forward(self, x):
             self.down.weight.data.clamp_(-0.05, 0.05)
@@ -490,6 +494,7 @@ def refusals():
     refused("data.copy_", on_train_start=assign)
     refused("no address", on_train_start=lambda self: self.head.weight.data_ptr())
     refused("create_graph", training_step=penalise)
+    refused("functional_call", forward=with_other_weights)
     refused("blocks.0 changes a parameter", Clamping)
     refused("blocks.0 changes a parameter", Assigning)
 

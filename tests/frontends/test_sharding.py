@@ -15,7 +15,9 @@ def cases_in(*names):
 
 
 def test_sharded_modules_train_save_and_resume_as_under_ddp():
-    cases = cases_in("sharding_cases.py", "random_modules.py", "sharded_checkpoint_cases.py")
+    cases = cases_in(
+        "sharding_cases.py", "sharded_graph_cases.py", "random_modules.py", "sharded_checkpoint_cases.py"
+    )
     assert "random_mixes" in cases
     with_lightning(*cases, script=SCRIPT)
     with_lightning("resume_from_any_size_and_format", devices=1, script=SCRIPT)

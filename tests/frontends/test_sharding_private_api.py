@@ -73,3 +73,29 @@ def test_the_names_that_ddp_ignores():
     layer = nn.Linear(2, 2)
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
     assert private.names_that_ddp_ignores(layer) == {"bias"}
+
+
+def test_the_backward_pass_of_a_unit_can_be_driven_from_outside(mesh):
+    layer = fully_shard(nn.Linear(2, 2), mesh=mesh, reshard_after_forward=True)
+    private.leave_the_graph_alone(layer)
+    start, x = private.next_node_number(), torch.ones(1, 2, requires_grad=True)
+    output = layer(x)
+    assert start <= private.number_of(output.grad_fn) < private.next_node_number()
+    assert output.grad_fn.next_functions[1][0].variable is x and not output._backward_hooks
+    seen = []
+    output.register_hook(lambda _: private.pre_backward(layer))
+    x.register_post_accumulate_grad_hook(lambda _: seen.append(type(layer.weight)))
+    output.sum().backward()
+    private.post_backward(layer)  # which has nothing left to do
+    assert seen == [nn.Parameter] and private.local_of(layer.weight.grad).tolist() == [[1, 1], [1, 1]]
+
+
+def test_a_gather_in_inference_mode_and_a_replaced_parameter(mesh):
+    layer = fully_shard(nn.Linear(2, 2), mesh=mesh)
+    private.gather_outside_inference_mode(layer)
+    with torch.inference_mode():
+        layer(torch.ones(2))
+    assert not any(whole.is_inference() for whole in private.gathered_by_shard(layer).values())
+    assert private.replaced_parameter(layer) is None
+    layer.bias = nn.Parameter(torch.ones(2))
+    assert private.replaced_parameter(layer) == "bias"

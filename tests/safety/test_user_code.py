@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections import UserDict
+from contextlib import ExitStack
 
 import lightning as L
 import pytest
@@ -150,11 +151,14 @@ class Recording(logging.Handler):
 
 @pytest.fixture
 def handler():
-    logger, handler = logging.getLogger("lightning.pytorch"), Recording()
-    level = logger.level
-    logger.addHandler(handler), logger.setLevel(logging.INFO)
-    yield handler
-    logger.removeHandler(handler), logger.setLevel(level)
+    """Once both of Lightning's packages are imported, either's logger may get teraio's messages."""
+    loggers, handler = list(map(logging.getLogger, ("lightning.pytorch", "pytorch_lightning"))), Recording()
+    with ExitStack() as undo:
+        for logger in loggers:
+            undo.callback(logger.setLevel, logger.level)
+            undo.callback(logger.removeHandler, handler)
+            logger.addHandler(handler), logger.setLevel(logging.INFO)
+        yield handler
 
 
 def test_messages_are_logged_outside_the_runtime_and_before_the_wait_that_they_explain(handler, monkeypatch):

@@ -2,5 +2,6 @@
 
 FSDP2 does all the gathering and reducing. `automatic` chooses what to pass to `fully_shard`. The other
 modules cover what FSDP2 leaves to its user, and gets silently wrong: `order` checks that the ranks stay in
-step, `model` completes the gradients, and `tensor` makes a shard act as the whole tensor outside its module.
+step, `unit` guards each sharded module with the help of `backward` and `escapes`, `model` completes the
+gradients, and `tensor` makes a shard act as the whole tensor outside its module.
 """

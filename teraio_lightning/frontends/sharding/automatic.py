@@ -24,6 +24,7 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.blocks import repeated_blocks
 from teraio_lightning.frontends.sharding import private
 from teraio_lightning.frontends.sharding.tensor import ShardedTensor, laid_out_like
+from teraio_lightning.frontends.sharding.unit import UNIT
 from teraio_lightning.torch_private import base_of, in_backward, storage_of, tree_map
 
 # An attribute of the models that were sharded here. It calls a function as if that were their forward.
@@ -73,9 +74,14 @@ def shard(module: nn.Module, mesh: DeviceMesh) -> None:
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
         for parameter in own:
             _replace(parameter, unit.get_parameter(names[parameter]))
-    for layer in module.modules():
-        if type(layer) is nn.Linear and isinstance(layer.weight, DTensor) and "forward" not in vars(layer):
-            layer.forward = partial(_linear_without_keeping_the_cast, layer)  # type: ignore[method-assign]
+    for unit, _ in units:
+        for layer in unit.modules():
+            if (
+                type(layer) is nn.Linear
+                and isinstance(layer.weight, DTensor)
+                and "forward" not in vars(layer)
+            ):
+                layer.forward = partial(_linear_without_keeping_the_cast, unit, layer)  # type: ignore[method-assign]
     fully_shard(module, mesh=mesh, ignored_params=whole)  # which owns nothing, but lets the units overlap
     setattr(module, RUN_AS_FORWARD, lambda function: function())
     register_fsdp_forward_method(module, RUN_AS_FORWARD)
@@ -133,7 +139,7 @@ def _unshardable(module: nn.Module) -> Iterator[nn.Parameter]:
             yield from child.parameters(recurse=False)
 
 
-def _linear_without_keeping_the_cast(layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+def _linear_without_keeping_the_cast(unit: nn.Module, layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
     """Autocast would keep a 16-bit copy of each gathered weight for backward: a whole model on every rank.
 
     This frees the copy as FSDP2 frees the weight, and makes it again in backward, with the same bits.
@@ -150,6 +156,7 @@ def _linear_without_keeping_the_cast(layer: nn.Linear, input: torch.Tensor) -> t
 
     def cast_again(_: Any) -> None:
         if (storage := saved()) is not None:
+            getattr(unit, UNIT).enter_backward()
             storage.resize_(size)
             weight.new_empty(0, dtype=dtype).set_(storage).view(weight.shape).copy_(weight.detach())
 

@@ -19,12 +19,10 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.sharding import automatic, private
 from teraio_lightning.frontends.sharding.order import WAY_OUT, order
 from teraio_lightning.frontends.sharding.tensor import ShardedTensor, averaged_like
+from teraio_lightning.frontends.sharding.unit import UNIT, Unit
 from teraio_lightning.runtime.splitting import runs_within
-from teraio_lightning.session import Session
-from teraio_lightning.torch_private import base_of, tree_leaves, tree_map
 from teraio_lightning.units import MIB
 
-_UNIT = "teraio_unit"  # the attribute in which a module keeps its `_Unit`, which outlasts a Trainer
 _BUCKET = 16 * MIB
 
 
@@ -39,8 +37,9 @@ class ShardedModel:
         """The module is sharded, on its device, and has its values."""
         self._module, self._group, self._device = module, mesh.get_group(), mesh.device_type
         self._is_automatic, self._used = hasattr(module, automatic.RUN_AS_FORWARD), set[Tensor]()
-        self._units: list[_Unit] = [
-            vars(child).get(_UNIT) or _Unit(name or type(child).__name__, child)
+        self._units: list[Unit] = [
+            vars(child).get(UNIT)
+            or Unit(name or type(child).__name__, child, is_automatic=self._is_automatic)
             for name, child in module.named_modules()
             if isinstance(child, FSDPModule)
         ]
@@ -143,53 +142,3 @@ class ShardedModel:
         gathered, ignored = self._gathered(), private.names_that_ddp_ignores(self._module)
         managed = {*gathered, *gathered.values()}
         return {n: p for n, p in self._module.named_parameters() if p not in managed and n not in ignored}
-
-
-class _Unit:
-    """Owns the checks around one module that was passed to `fully_shard`."""
-
-    def __init__(self, name: str, module: Any) -> None:
-        self.name, self.module, self._writes = name, module, list[object]()
-        setattr(module, _UNIT, self)
-        private.use_the_training_stream(module)
-        private.announce_collectives(module, lambda collective: order().check(f"the {collective} of {name}"))
-        module.register_forward_pre_hook(self._before_forward)  # these two run inside FSDP2's own
-        module.register_forward_hook(self._after_forward, prepend=True)
-
-    def gather_for_others(self) -> None:
-        self.module.reshard()
-        self.module.unshard()
-        self.module.reshard()
-
-    @private.not_compiled
-    def _before_forward(self, *_: Any) -> None:
-        self._writes = self._count_writes()
-
-    @private.not_compiled
-    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if self._writes != self._count_writes():
-            raise ConfigError(
-                f"{self.name} changes a parameter in its forward, where FSDP2 gives it a copy that is then "
-                f"thrown away. Change it in a hook such as on_train_batch_end. {WAY_OUT}"
-            )
-        results = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if results and private.gathered_by_shard(module):
-            results[0].register_hook(self._refuse_second_order)
-        # An in-place operator on a view would drop the hook by which FSDP2 gathers for backward.
-        copies = {id(result): result.clone() for result in results if base_of(result) is not None}
-        return tree_map(lambda leaf: copies.get(id(leaf), leaf), output) if copies else output
-
-    def _refuse_second_order(self, _: Tensor) -> None:
-        if torch.is_grad_enabled():
-            raise ConfigError(
-                f"A backward pass with create_graph=True goes through {self.name}, whose gathered weights "
-                f"FSDP2 frees too early for that. Leave out the gradient penalty. {WAY_OUT}"
-            )
-
-    def _count_writes(self) -> list[object]:
-        """The gate's counts also show a write through `.data`, which PyTorch's own do not."""
-        if not (session := Session.current) or not session.is_open:
-            return []
-        gathered = [whole for whole in private.gathered_by_shard(self.module).values() if whole is not None]
-        records = session.memory.exclusively(session.memory.registry.gather, gathered)
-        return [(record, record.version - record.exposures) for record in records]

@@ -68,6 +68,71 @@ def _fill_gradients(group: Any) -> None:
             whole.grad = torch.zeros_like(whole)
 
 
+def replaced_parameter(unit: Any) -> str | None:
+    """The name of one of its parameters whose place in the module now holds some other tensor."""
+    for p in (parameter for group in _groups_of(unit) for parameter in group.fsdp_params):
+        found = getattr(p._module_info.module, name := p._module_info.param_name)
+        if found is not p.sharded_param and not any(
+            found is getattr(p, form, None) for form in ("_unsharded_param", "_sharded_post_forward_param")
+        ):
+            return str(name)
+    return None
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    needs_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
+        yield
+
+
+def gather_outside_inference_mode(unit: Any) -> None:
+    """FSDP2 keeps the tensors of its first gather for good, and autograd refuses those made in that mode."""
+    for group in _groups_of(unit):
+        group.unshard = outside_inference_mode()(group.unshard)
+        group.wait_for_unshard = outside_inference_mode()(group.wait_for_unshard)
+
+
+def leave_the_graph_alone(unit: Any) -> None:
+    """FSDP2 no longer hooks its inputs and outputs, so the caller must call the next two functions."""
+    unit._get_fsdp_state()._register_pre_backward_hook = lambda output: output
+    for group in _groups_of(unit):
+        group._register_post_backward_hook = lambda args, kwargs: (args, kwargs)
+
+
+def pre_backward(unit: Any) -> None:
+    """Gathers its weights, unless that has been done since the last `post_backward`."""
+    unit._get_fsdp_state()._pre_backward(None)
+
+
+def post_backward(unit: Any) -> None:
+    """Reduces its gradients and frees its weights, unless the end of a backward pass has done that."""
+    for group in reversed(_groups_of(unit)):
+        if group._training_state.name == "PRE_BACKWARD":
+            group.post_backward()
+
+
+def next_node_number() -> int:
+    """Of the next node that autograd makes on this thread."""
+    return int(torch.autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def around_backward_passes(context: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """For good, since a model stays sharded. `context` gets the tensors or edges that a pass starts from."""
+
+    class Engine(wrapt.ObjectProxy):  # type: ignore[type-arg]
+        def run_backward(self, roots: Any, *args: Any, **kwargs: Any) -> Any:
+            with context(roots):
+                return self.__wrapped__.run_backward(roots, *args, **kwargs)
+
+    variable: Any = torch.autograd.Variable
+    variable._execution_engine = Engine(variable._execution_engine)
+
+
 def use_the_training_stream(unit: Any) -> None:
     """FSDP2 would allocate its buffers and the sharded gradients on streams of its own.
 

@@ -8,8 +8,8 @@ and `x @ p` raises. The subclass here leaves DTensor the calls that it gets righ
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
@@ -95,7 +95,7 @@ def _call(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_mixed = any(t.dim() or t.requires_grad or not any(o.dim() for o in operands) for t in plain)
     has_copies = any(getattr(t, "source", None) or not isinstance(t, DTensor) for t in written)
     if not (is_mixed or has_copies or _NEEDS_WHOLE.fullmatch(name)):
-        with suppress(NotImplementedError), _outside_inference_mode():
+        with suppress(NotImplementedError), private.outside_inference_mode():
             result = func(*args, **kwargs)
             return _adopt(result, func, args, kwargs, lazily=bool(has_lists) or name == "stack")
     shards = list(dict.fromkeys(t for t in operands if isinstance(t, DTensor)))
@@ -151,7 +151,7 @@ def _whole(tensor: DTensor) -> Tensor:
     mesh = tensor.device_mesh
     if not all(placement.is_replicate() for placement in tensor.placements):
         order().check(f"the use of a sharded tensor of shape {tuple(tensor.shape)}")
-    with _outside_inference_mode():
+    with private.outside_inference_mode():  # in which Lightning validates, and DTensor cannot take a view
         moved: Any = tensor.to(mesh.device_type)  # a model beyond the budget is on the CPU after training
         whole: Tensor = moved.full_tensor().to(tensor.device)
         if not whole.requires_grad:
@@ -165,21 +165,16 @@ def _averaged(mesh: DeviceMesh, gradient: Tensor) -> Tensor:
     return DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim).full_tensor()
 
 
-@contextmanager
-def _outside_inference_mode() -> Iterator[None]:
-    """DTensor cannot take a view in that mode, which Lightning validates in."""
-    needs_gradients = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(needs_gradients):
-        yield
-
-
 def _write(target: DTensor, whole: Tensor) -> None:
     if source := getattr(target, "source", None):
         base, view = source
         view(contents := _whole(base)).copy_(whole)
         _write(base, contents)
     mesh = target.device_mesh
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not target.is_leaf), _outside_inference_mode():
+    with (
+        torch.set_grad_enabled(torch.is_grad_enabled() and not target.is_leaf),
+        private.outside_inference_mode(),
+    ):
         target.copy_(DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim))
 
 
