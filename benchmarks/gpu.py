@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import numpy as np
+from agreement import DIFFERS, NOT_FINITE, agreement
 from gpu_row import METHODS, OURS, Job, methods_for, train
 
 GIB = 1 << 30
@@ -83,14 +83,13 @@ def seconds_of(result: dict[str, Any]) -> list[float]:
     return [step["seconds"] for step in steady_steps(result)]
 
 
-def agreement(job: Job, result: dict[str, Any], stock: dict[str, Any]) -> str:
+def compared(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> str:
     if os.environ.get("STANDIN_GPU_TIMED") == "1":  # which computes nothing
         return ""
-    if (result["losses"], result["digest"]) == (stock["losses"], stock["digest"]):
-        return "same bits"
+    if stock is None:
+        return NOT_FINITE if agreement(result, result) == NOT_FINITE else ""
     # The fastest attention kernels sum in no fixed order, so two stock runs differ too.
-    exact = job.deterministic and job.method in OURS
-    return "within 1%" if not exact and np.allclose(result["losses"], stock["losses"], 0.01) else "DIFFERS"
+    return agreement(result, stock, tolerance=0 if job.deterministic and job.method in OURS else 0.01)
 
 
 def cells(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> list[str]:
@@ -104,7 +103,7 @@ def cells(job: Job, result: dict[str, Any], stock: dict[str, Any] | None) -> lis
         f"{result['predicted']:.2f}" if "predicted" in result else "",
         f"{max(step['peak'] for step in steady) / GIB:.1f}",
         ", ".join(str(sum(step[key] for step in steady)) for key in ("ooms", "flushes")),
-        agreement(job, result, stock) if stock else "",
+        compared(job, result, stock),
     ]
 
 
@@ -129,7 +128,7 @@ def main() -> int:
             if method == "stock" and "problem" not in result:
                 stock = result
             row = cells(job, result, stock)
-            failed |= "failed" in row or "DIFFERS" in row
+            failed |= bool({"failed", DIFFERS, NOT_FINITE} & {*row})
             print("| " + " | ".join([name, method, *row]) + " |", flush=True)
             for step in result.get("steps", ()) if settings.verbose else ():
                 print("   ", *(f"{key}={value:.3g}" for key, value in step.items()), flush=True)

@@ -236,6 +236,7 @@ class Probe(L.Callback):
             self.result["predicted"] = plan.prediction.seconds
         if self.job.deterministic and "fsdp" not in self.job.method:
             with torch.no_grad():
+                self.result["finite"] = all(p.isfinite().all() for p in model.parameters() if p.requires_grad)
                 self.result["digest"] = [int(p.view(torch.int16).sum()) for p in model.parameters()]
         self.output.write_text(json.dumps(self.result))
         sys.stderr.flush()

@@ -11,6 +11,7 @@ from typing import Any
 
 import lightning as L
 import torch
+from agreement import agreement
 from experiments import chosen
 from torch.utils._python_dispatch import TorchDispatchMode
 from training import SHAPE
@@ -97,7 +98,7 @@ def fits() -> None:
     large = small | {"hidden": 1024, "layers": 6, "vocabulary": 8192, "rows": 4, "accumulate": 1, "steps": 15}
     for title, shape in (("27 M", small), ("92 M", large)):
         stock, ours = in_turns([common | shape, common | shape | {"method": "teraio", "budget": 6 << 30}])
-        assert ours["losses"] == stock["losses"]
+        assert agreement(ours, stock) == "same losses"
         low, middle, high = quantiles(a / b for a, b in zip(ours["steady"], stock["steady"], strict=True))
         print(
             f"CPU, a Llama of {title} parameters that fits: {middle - 1:+.1%} on a step of "

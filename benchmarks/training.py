@@ -9,8 +9,8 @@ import argparse
 import sys
 from typing import Any
 
-import numpy as np
 import torch
+from agreement import DIFFERS, NOT_FINITE, agreement
 from turns import Result, in_turns
 
 MIB = 1 << 20
@@ -82,10 +82,8 @@ class Table:
             self.failed = True
             print(f"| {title} | {result['problem']} |" + " |" * (len(COLUMNS) - 2), flush=True)
             return
-        exact = job.get("method") == "teraio"
-        same = result["losses"] == stock["losses"]
-        close = not exact and np.allclose(result["losses"], stock["losses"], rtol=2e-3)
-        self.failed |= not (same or close)
+        losses = agreement(result, stock, tolerance=0 if job.get("method") == "teraio" else 2e-3)
+        self.failed |= losses in (DIFFERS, NOT_FINITE)
         cells = (
             title,
             f"{result['tokens_a_second']:.0f}",
@@ -98,7 +96,7 @@ class Table:
             result["peak"] // MIB,
             f"{result['written'] / MIB:.0f}",
             result.get("unplanned", ""),
-            "same bits" if same else "within 0.2%" if close else "DIFFERS",
+            losses,
         )
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -111,7 +111,9 @@ class Text(L.LightningDataModule):
 def digest(model: torch.nn.Module) -> str:
     """Equal for two runs only if every weight has the same bits."""
     total = hashlib.sha256()
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
+        if not parameter.isfinite().all():
+            raise SystemExit(f"Training has diverged: {name} is not finite.")
         total.update(parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy())
     return total.hexdigest()[:16]
 

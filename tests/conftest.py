@@ -5,23 +5,24 @@ import shutil
 import signal
 import sys
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 
-from teraio_lightning.backends import Device
 from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.gate.build import find_or_build
 from teraio_lightning.session import Session
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "cuda_support")
 # 8 MiB, as on a GeForce card. An H100's default of 32 MiB for each thread would dwarf the tests' budgets.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:2")
 os.environ["USE_HUB_KERNELS"] = "0"  # or transformers downloads kernels on a GPU
 
-from support import ACCELERATOR, FULL_EFFORT, MIB, STANDIN  # noqa: E402
+from cuda_support import with_small_budgets  # noqa: E402
+from support import ACCELERATOR, FULL_EFFORT, STANDIN  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -99,29 +100,19 @@ def _accelerate_starts_afresh():
 
 @pytest.fixture(autouse=True)
 def _prepare_the_gpu(request, monkeypatch):
-    """Outside tests/gpu, budgets are below cuBLAS's workspace, so only tensors count against them.
-
-    The allocator's cap then has room for that workspace and for two more of its smallest segments. Real
-    kernels also have temporaries of over a megabyte, which take pages of 20 MiB.
-    """
+    """Outside tests/gpu, budgets are below cuBLAS's workspace. See `with_small_budgets`."""
     if ACCELERATOR != "cuda":
+        yield
         return
     gc.collect()  # or earlier tests' tensors would count as this one's overhead
     monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")
     torch.use_deterministic_algorithms(not STANDIN)  # which would hide the stand-in's poison
     if STANDIN:
         STANDIN.reseed(zlib.crc32(request.node.nodeid.encode()))
-    if (mark := request.node.get_closest_marker("small_budget")) or request.path.parent.name != "gpu":
-        room = (mark.kwargs.get("room", 4 * MIB) if mark else 4 * MIB) + (0 if STANDIN else 40 * MIB)
-        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)  # which Lightning calls
-        weight = torch.ones(8, 8, device="cuda", requires_grad=True)
-        # cuBLAS and cuBLASLt have a workspace for each thread, and recomputation runs on autograd's.
-        weight.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
-        torch.addmm(weight[0], weight, weight).sum().backward()
-        torch.cuda.empty_cache()
-        start, extra = CudaDevice.start, torch.cuda.memory_reserved() + room
-        monkeypatch.setattr(CudaDevice, "start", lambda device, budget: start(device, budget + extra))
-        monkeypatch.setattr(CudaDevice, "overhead", Device.overhead)
+    mark = request.node.get_closest_marker("small_budget")
+    is_small = mark or request.path.parent.name != "gpu"
+    with with_small_budgets(**mark.kwargs if mark else {}) if is_small else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -1,17 +1,95 @@
 """What tests/gpu shares: a model with tensors in the allocator's large pool, and PyTorch's counters."""
 
 import random
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import lightning as L
+import numpy as np
 import torch
-from support import MIB, Model, Net, batches, compare
+from support import KIB, MIB, STANDIN, Model, Net, batches, compare
+
+from teraio_lightning.backends import Device, integrity
+from teraio_lightning.backends.cuda import CudaDevice
 
 # The model has 110 MiB of weights and needs about 500 MiB.
 BUDGET = 288 * MIB
 OPTIONS = {"memory_budget": BUDGET, "min_tensor_size": "256KiB", "host_memory": "1GiB"}
 DATA = partial(batches, rows=2, length=16)
+SCRATCH = 256 * KIB  # for one kernel's temporaries, and for checksums
+
+
+@contextmanager
+def with_small_budgets(room=4 * MIB, beyond=0):
+    """For budgets below cuBLAS's workspace and the allocator's smallest segment, which no cap can hold.
+
+    So only tensors count against the budget, and the cap has `room` beyond those two. Real kernels also have
+    temporaries of over a megabyte, which take pages of 20 MiB. In the cap's place, PyTorch's own peak judges
+    each session on the stand-in. It may be `beyond` the budget by so many bytes more than `SCRATCH`.
+    """
+    weight = torch.ones(8, 8, device="cuda", requires_grad=True)
+    # cuBLAS and cuBLASLt have a workspace for each thread, and recomputation runs on autograd's.
+    weight.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
+    torch.addmm(weight[0], weight, weight).sum().backward()
+    torch.cuda.empty_cache()
+    extra = torch.cuda.memory_reserved() + room + (0 if STANDIN else 40 * MIB)
+    real_start, real_stop, allowed, excesses = CudaDevice.start, CudaDevice.stop, {}, []
+
+    def counters(which):
+        """The first includes freed blocks that await a stream, and the second is rounded up."""
+        stats = torch.cuda.memory_stats()
+        return np.array([stats[f"{kind}_bytes.all.{which}"] for kind in ("requested", "allocated")])
+
+    def start(device, budget):
+        real_start(device, budget + extra)
+        torch.cuda.reset_peak_memory_stats()
+        allowed[device] = counters("current") + budget + min(SCRATCH, budget) + beyond
+
+    def stop(device):
+        if device in allowed:
+            excesses.append(min(counters("peak") - allowed.pop(device)))
+        real_stop(device)
+
+    with (
+        patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None),  # which Lightning calls
+        patch.object(integrity, "_MOST_PENDING", 32),  # or checksums alone would take half a megabyte
+        patch.multiple(CudaDevice, start=start, stop=stop, overhead=Device.overhead),
+    ):
+        yield
+    excess = max(excesses, default=0)
+    assert not STANDIN or excess <= 0, f"PyTorch has counted {excess:,} bytes more than the budget allows"
+
+
+def through_the_host(operator):
+    """Gives a gloo collective NCCL's manners: no scratch on the card, and results in stream order."""
+
+    def kernel(outputs, inputs, *rest):
+        many = isinstance(outputs, list)
+        targets, sources = (outputs, inputs) if many else ([outputs], [inputs])
+        hosts = [torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in targets]
+        sources = [source.cpu() for source in sources]
+        result = operator(*((hosts, sources) if many else (hosts[0], sources[0])), *rest)
+        torch.distributed.Work.unbox(work := result if many else result[1]).wait()
+        for target, host in zip(targets, hosts, strict=True):
+            target.copy_(host, non_blocking=True)
+        return work if many else (outputs, work)
+
+    return kernel
+
+
+@cache  # which keeps the library alive
+def share_the_card():
+    """For ranks that have one card between them, and so talk through gloo."""
+    library = torch.library.Library("c10d", "IMPL")
+    for name in ("_allgather_base_", "_reduce_scatter_base_", "allgather_into_tensor_coalesced_"):
+        library.impl(
+            name, through_the_host(getattr(torch.ops.c10d, name).default), "CUDA", allow_override=True
+        )
+    # Lightning would bind the group to the card, and torch 2.11 cannot then split it.
+    torch.distributed.init_process_group("gloo")
+    return library
 
 
 def delayed_model(width=768, depth=4, **options):

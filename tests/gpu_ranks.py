@@ -7,7 +7,7 @@ from functools import cache, partial
 import lightning as L
 import torch
 import torch.distributed as dist
-from cuda_support import Allocator
+from cuda_support import Allocator, share_the_card
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from support import MIB, QUIET, Model, Watch, assert_same_bits, batches
 from torch import nn
@@ -25,28 +25,6 @@ OPTIONS = GLOO | {
     "host_memory": 0,
 }
 WIDTH, STEPS = 1024, 5
-
-
-def through_the_host(operator):
-    """Gives a gloo collective NCCL's manners: no scratch on the card, and results in stream order."""
-
-    def kernel(outputs, inputs, *rest):
-        many = isinstance(outputs, list)
-        targets, sources = (outputs, inputs) if many else ([outputs], [inputs])
-        hosts = [torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in targets]
-        sources = [source.cpu() for source in sources]
-        result = operator(*((hosts, sources) if many else (hosts[0], sources[0])), *rest)
-        dist.Work.unbox(work := result if many else result[1]).wait()
-        for target, host in zip(targets, hosts, strict=True):
-            target.copy_(host, non_blocking=True)
-        return work if many else (outputs, work)
-
-    return kernel
-
-
-library = torch.library.Library("c10d", "IMPL")
-for name in ("_allgather_base_", "_reduce_scatter_base_", "allgather_into_tensor_coalesced_"):
-    library.impl(name, through_the_host(getattr(torch.ops.c10d, name).default), "CUDA", allow_override=True)
 
 
 class Wide(Model):
@@ -113,8 +91,7 @@ def fully_shard_by_hand():
 
 
 if __name__ == "__main__":
-    # Lightning would bind the group to the card, and torch 2.11 cannot then split it.
-    dist.init_process_group("gloo")
+    share_the_card()
     for case in sys.argv[1:]:
         globals()[case]()
         print(f"passed {case}\n", end="", flush=True)

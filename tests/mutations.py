@@ -1,5 +1,6 @@
 """Breaks a copy of the product on purpose, and checks that a test fails: python tests/mutations.py [WORD...]
 
+Each test is first run on the unchanged copy, since one that fails there too has noticed nothing.
 tests/gpu/test_streams.py does the same for each wait between streams, on every run.
 """
 
@@ -8,13 +9,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 RESIDENCY, BUDGET = "memory/test_residency.py", "memory/test_budget.py"
 ACCESS, ADDRESSES = "intercept/test_direct_access.py", "intercept/test_addresses.py"
 GATE, WEIGHTS, ENDING = "gate/test_gate.py", "runtime/test_weights.py", "safety/test_ending.py"
-RANDOM = "test_random_programs.py"
+RANDOM, SETTINGS = "test_random_programs.py", "runtime/test_settings.py"
 
 # Name: the file, its code, what that becomes, and the tests that must notice.
 MUTATIONS = {
@@ -88,8 +90,8 @@ MUTATIONS = {
     "a stale cast is reused": ("runtime/casts.py", "source = weight.version, ", "source = 0, ", WEIGHTS),
     "a cast that is held is handed out again": (
         "runtime/casts.py",
-        "(cast.tensor)) == 1",
-        "(cast.tensor))",
+        "if tensor_count(storage) == 1",
+        "if True",
         WEIGHTS,
     ),
     "a write through a pointer is lost": ("memory/residency.py", "if record.exposed:", "if False:", WEIGHTS),
@@ -144,9 +146,51 @@ MUTATIONS = {
     ),
     "recomputation draws new random numbers": (
         "runtime/recompute.py",
-        "if call.random_state is not None:",
-        "if False:",
+        "[] if call.random_state is None else",
+        "[] if True else",
         RANDOM,
+    ),
+    "a reused cast keeps the mode that it was made in": (
+        "runtime/casts.py",
+        "tensor_on(storage, cast.tensor)",
+        "_alias(cast.tensor)",
+        SETTINGS,
+    ),
+    "a recipe runs with the present settings": (
+        "runtime/settings.py",
+        "(now := read()) != then",
+        "False",
+        SETTINGS,
+    ),
+    "a recipe runs on whichever stream needs it": (
+        "backends/cuda.py",
+        "self._between_joins() if has_others else nullcontext()",
+        "nullcontext()",
+        "gpu/test_streams.py::test_recomputing_what_layers_on_a_side_stream_make_and_use",
+    ),
+    "garbage is collected inside the runtime": (
+        "gate/collector.h",
+        "is_wanted_ = PyGC_Disable() ||",
+        "is_wanted_ = PyGC_IsEnabled() ||",
+        "safety/test_user_code.py -k whichever",
+    ),
+    "messages are logged under the lock": (
+        "session.py",
+        "partial(gate.postpone, log)",
+        "log",
+        "safety/test_user_code.py -k messages",
+    ),
+    "coalesced tensors are released at the launch": (
+        "runtime/collectives.py",
+        "if work is not None:",
+        "if False:",
+        "runtime/test_collectives.py",
+    ),
+    "on a GPU, fetched bytes are not counted": (
+        "memory/residency.py",
+        "FETCHING\n        shared.resident += record.size",
+        "FETCHING\n        shared.resident += record.size * 15 // 16",
+        "gpu:runtime/test_weights.py::test_a_weight_is_cast_once_a_step",
     ),
     "nothing is prefetched": ("runtime/prefetcher.py", "record.due = base + move.until\n", "return\n", GATE),
     "a stored plan for another job is used": (
@@ -194,33 +238,52 @@ MUTATIONS = {
 }
 
 
-def is_noticed(module, old, new, tests):
+def run_tests(tests, *change):
+    """In a copy of the product, with that change if one is given. Returns pytest's exit status."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         for name in ("teraio_lightning", "tests", "benchmarks"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        source = Path(folder, f"teraio_lightning/{module}")
-        if (text := source.read_text()).count(old) != 1:
-            sys.exit(f"{module} has {old!r} {text.count(old)} times. Update the mutation.")
-        source.write_text(text.replace(old, new))
+        if change:
+            module, old, new = change
+            source = Path(folder, f"teraio_lightning/{module}")
+            source.write_text(source.read_text().replace(old, new))
         command, environment = [sys.executable], os.environ | {"PYTHONPATH": folder}
         if tests.startswith("gpu"):
             python = ROOT / ".venv-cuda/bin/python"
             command = [python, ROOT / "tests/standin_gpu/run", "--memory", "4GiB", python]
             environment["TEST_ACCELERATOR"] = "cuda"
         command += ["-m", "pytest", "-x", "--timeout=90", *f"tests/{tests.removeprefix('gpu:')}".split()]
-        status = subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
-        return status == 1 or status < 0  # a test failed, or crashed the process
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True).returncode
+
+
+@cache
+def passes_unchanged(tests):
+    return run_tests(tests) == 0
+
+
+def problem_with(module, old, new, tests):
+    """None if the tests pass on the product as it is, and fail once it has been changed."""
+    if (count := (ROOT / "teraio_lightning" / module).read_text().count(old)) != 1 or old == new:
+        return f"OUTDATED, since {module} has its code {count} times"
+    if not passes_unchanged(tests):
+        return f"UNPROVEN, since {tests} fails without it too"
+    status = run_tests(tests, module, old, new)
+    return None if status == 1 or status < 0 else "MISSED"  # a test failed, or crashed the process
 
 
 def main():
-    missed = 0
+    problems = 0
     for name, mutation in MUTATIONS.items():
         if all(word in name for word in sys.argv[1:]):
-            noticed = is_noticed(*mutation)
-            print("noticed:" if noticed else "MISSED: ", name, flush=True)
-            missed += not noticed
-    return int(missed > 0)
+            problem = problem_with(*mutation)
+            print(f"{problem or 'noticed'}: {name}", flush=True)
+            problems += bool(problem)
+    if not sys.argv[1:]:
+        control = problem_with("errors.py", "The errors that", "All errors that", RESIDENCY)
+        print(f"{'as it should be' if control == 'MISSED' else 'WRONGLY NOTICED'}: a change to a comment")
+        problems += control != "MISSED"
+    return int(problems > 0)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,9 @@ class Balanced(Model):
     def loss(self, tokens):
         loss = super().loss(tokens) + sum(block.logits.float().square().mean() for block in self.blocks)
         return (
-            loss + self.features.pop().float().square().mean() - self.action.log_prob(torch.ones(())).mean()
+            loss
+            + self.features.pop().float().square().mean()
+            - self.action.log_prob(loss.new_ones(())).mean()
         )
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import lightning as L
 import torch
 from lightning.pytorch.strategies import DDPStrategy
-from support import KIB, QUIET
+from support import KIB, QUIET, STANDIN, assert_finite
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
@@ -19,7 +19,9 @@ from teraio_lightning import TeraIOFSDPStrategy
 
 ACCELERATOR = sys.argv[1]
 DEVICES = int(os.environ.get("DEVICES", 2))
-RANK = int(os.environ.get("LOCAL_RANK", 0))
+RANK = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+SHARE_A_CARD = ACCELERATOR == "cuda" and "NODE_RANK" in os.environ  # each then passes for a node
+PLACE = {"devices": 1, "num_nodes": DEVICES} if SHARE_A_CARD else {"devices": DEVICES}
 VOCAB, WIDTH, HIDDEN = 61, 32, 127  # odd, so that shards differ in size
 WAIT = timedelta(seconds=int(os.environ.get("WAIT", 120)))
 # Nothing is planned: that would take longer than the rest, and test_distributed.py covers it.
@@ -29,8 +31,6 @@ OPTIONS = {
     "offload_dirs": "ssd",
     "profile_steps": 1000,
 }
-if ACCELERATOR == "cuda":  # cuBLAS alone needs far more than these models
-    OPTIONS = {"offload_dirs": "ssd"}
 
 
 class Block(nn.Module):
@@ -103,7 +103,7 @@ class Side:
             strategy = TeraIOFSDPStrategy(timeout=WAIT, **OPTIONS | (options or {}))
         else:
             strategy = DDPStrategy(timeout=WAIT, find_unused_parameters=True)
-        settings = {"max_epochs": 1, "num_sanity_val_steps": 0, "devices": DEVICES} | QUIET | settings
+        settings = {"max_epochs": 1, "num_sanity_val_steps": 0} | PLACE | QUIET | settings
         settings.setdefault("strategy", strategy)
         return L.Trainer(accelerator=ACCELERATOR, callbacks=[*callbacks, self.traffic], **settings)
 
@@ -129,17 +129,20 @@ def whole(tree):
 
 
 def assert_equal(ours, stock, tolerance=0.0):
+    assert_finite(stock)
     torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
 
 
 def compare(scenario, tolerance=0.0):
-    """A sum of two is the same in any order, so on two CPU ranks the default is the same bits."""
+    """A sum of two is the same in any order, so two ranks have the same bits unless their GPU is real."""
     sides, results = (Side(sharded=False), Side(sharded=True)), []
     for side in sides:
         torch.manual_seed(0)
         results.append(scenario(side))
-    assert_equal(results[1], results[0], tolerance or 1e-4 * (DEVICES > 2 or ACCELERATOR != "cpu"))
-    assert sides[1].traffic.read > 0 or ACCELERATOR != "cpu"
+    assert_equal(
+        results[1], results[0], tolerance or 1e-4 * (DEVICES > 2 or not (ACCELERATOR == "cpu" or STANDIN))
+    )
+    assert sides[1].traffic.read > 0
     return results[1]
 
 

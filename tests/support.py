@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -196,7 +197,19 @@ def bits(tree):
     return [of(leaf) for leaf in tree_leaves(tree)]
 
 
-def assert_same_bits(ours, stock):
+def assert_finite(tree):
+    """Two runs that have both turned to NaN have the same bits too."""
+    for index, leaf in enumerate(tree_leaves(tree)):
+        if isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
+            dense = (leaf.to_local() if hasattr(leaf, "to_local") else leaf).detach().cpu().to_dense()
+            leaf = (dense if dense.is_complex() else dense.double()).resolve_conj().resolve_neg().numpy()
+        if isinstance(leaf, (float, complex, np.ndarray)):
+            assert np.isfinite(leaf).all(), f"result {index} is not finite"
+
+
+def assert_same_bits(ours, stock, *, finite=True):
+    if finite:
+        assert_finite(stock)
     pairs = list(zip(bits(ours), bits(stock), strict=True))
     different = [index for index, (a, b) in enumerate(pairs) if a != b]
     assert pairs and not different, f"{len(different)} of {len(pairs)} results differ"
@@ -259,7 +272,8 @@ def run_python(*arguments, timeout=800, check=True, **variables):
 def compare_loop(loop, within=1.0, **options):
     """`compare` for code without a Trainer. Returns the stats and the session."""
     L.seed_everything(0, verbose=False)
-    stock = bits(loop(None))
+    assert_finite(stock := loop(None))
+    stock = bits(stock)
     gc.collect()
     L.seed_everything(0, verbose=False)
     with offload(**{"offload_dirs": "ssd"} | TIGHT | options) as run:

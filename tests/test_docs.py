@@ -1,9 +1,12 @@
 """The manual refers only to what exists."""
 
+import json
+import math
 import re
 from importlib import import_module
 
 import pytest
+from agreement import NOT_FINITE, agreement
 from support import ROOT
 
 from teraio_lightning.config import OPTIONS
@@ -39,3 +42,25 @@ def test_links_lead_somewhere():
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("benchmarks/*.py")))
 def test_every_benchmark_can_be_imported(name):
     assert import_module(name).__doc__
+
+
+def test_a_benchmark_never_calls_two_runs_of_nan_the_same():
+    def run(*losses, **more):
+        return json.loads(json.dumps({"losses": losses} | more))  # whose NaN is always the same object
+
+    for broken in (run(1.0, math.nan), run(math.inf), run(), run(1.0, digest=[1], finite=False)):
+        assert agreement(broken, broken) == agreement(run(1.0), broken, tolerance=1) == NOT_FINITE
+    assert agreement(run(1.0, digest=[1]), run(1.0, digest=[1])) == "same bits"
+    assert agreement(run(1.0, digest=[1]), run(1.0, digest=[2])) == "DIFFERS"
+
+
+def test_a_row_says_by_how_much_its_test_lets_the_budget_be_exceeded():
+    allowances = {
+        name: max(map(float, re.findall(r"within=([\d.]+)", body)), default=1)
+        for path in ROOT.glob("tests/**/test_*.py")
+        for name, body in re.findall(r"^def (test_\w+)(.*?)(?=^\S[^:\n]|\Z)", path.read_text(), re.M | re.S)
+    }
+    assert max(allowances.values()) > 1.5
+    for row in (ROOT / "docs/compatibility.md").read_text().splitlines():
+        most = max((allowances[name] for name in re.findall(r"`(test_\w+)`", row)), default=1)
+        assert most <= 1.05 or f"{most:g}x the budget" in row, row

@@ -34,6 +34,8 @@ _ONLY_NAMES = (
     *("torch.serialization", "torch._tensor", "safetensors", "transformers", "accelerate", "huggingface_hub"),
     *("diffusers", "peft"),
 )
+# This one also asks each tensor, to tell which views cover their storage.
+_ONLY_NAMES_TENSORS = "torch.export.pt2_archive._package_weights"
 # apex's and DeepSpeed's modules of this name launch kernels as they go through their lists of tensors.
 _MULTI_TENSOR_APPLY = "multi_tensor_apply"
 # Their optimizers hand tensors to C++, which takes pointers there.
@@ -63,8 +65,9 @@ class Pointers:
         # torch.storage only passes the address on, so the real caller is further up.
         while caller.f_back and caller.f_globals.get("__name__") == "torch.storage":
             caller = caller.f_back
-        if owner is storage and str(caller.f_globals.get("__name__")).startswith(_ONLY_NAMES):
-            return Address(address_of(storage), name.start, holder)
+        asking = str(caller.f_globals.get("__name__"))
+        if asking == _ONLY_NAMES_TENSORS or (owner is storage and asking.startswith(_ONLY_NAMES)):
+            return _named(take(), storage, holder)
         held, use = weakref.ref(holder), holder.use
         over, is_old = self._lend(record, caller)
         self._memory.pins.add(

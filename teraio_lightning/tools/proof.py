@@ -11,6 +11,7 @@ from contextlib import nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -77,7 +78,11 @@ def prove(device: str, directories: list[Path]) -> Iterator[tuple[str, bool]]:
 
 
 def _compare(device: str, layers: list[Layer], directories: list[Path]) -> Iterator[tuple[str, bool]]:
-    stock, _ = _train(device, layers, None)
+    try:
+        stock, _ = _train(device, layers, None)
+    except FloatingPointError:
+        yield "  cannot tell, since the weights are not finite even without teraio", False
+        return
     routes: dict[str, dict[str, Any]] = {"RAM": {"offload_dirs": "none", "host_memory": 8 * _BUDGETS[device]}}
     routes |= {str(directory): {"offload_dirs": directory, "host_memory": 0} for directory in directories}
     for name, options in routes.items():
@@ -115,7 +120,9 @@ def _train(device: str, layers: list[Layer], options: dict[str, Any] | None) -> 
             optimizer.step()
             optimizer.zero_grad()
         for parameter in net.parameters():
-            digest.update(parameter.detach().cpu().numpy().tobytes())
+            if not np.isfinite(values := parameter.detach().cpu().numpy()).all():
+                raise FloatingPointError("the weights are not finite")  # and equal NaNs would prove nothing
+            digest.update(values.tobytes())
         return digest.digest(), run.stats.ssd_read_bytes + run.stats.host_read_bytes if run else 0
 
 

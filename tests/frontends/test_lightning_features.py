@@ -218,6 +218,7 @@ def test_asynchronous_checkpoints_are_refused():
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("power", 1), ("binsearch", 2)])
+@pytest.mark.small_budget(beyond=MIB // 4)  # the batches that do not fit are tried too
 def test_the_tuner_settles_on_a_batch_that_trains(mode, steps):
     class Tunable(Model):
         batch_size = 1

@@ -250,6 +250,7 @@ def test_compiled_blocks_stay_compiled_inside():
     assert [op.name for op in session.stats.trace.ops].count("inductor_compiled_code") == 4
 
 
+@pytest.mark.small_budget(beyond=MIB // 8)  # the operator that does not fit runs before the error comes
 def test_too_small_a_budget():
     with (
         pytest.raises(BudgetError, match="Set memory_budget"),

@@ -147,7 +147,7 @@ def test_higher_order_operators(name):
             sum(losses).backward()
         return losses, [weight.grad for weight in net.parameters()]
 
-    compare_loop(loop, memory_budget=1.25 * MIB, within=1.6 if ACCELERATOR == "cpu" else 1)
+    compare_loop(loop, memory_budget=1.25 * MIB)
 
 
 @pytest.mark.cpu_only  # the stand-in GPU's kernels do not copy on write

@@ -72,6 +72,7 @@ def test_torch_export_stores_the_right_weights(session):
         model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(48)))
         program = torch.export.export(model, (torch.ones(1, 128),))
     torch.export.save(program, "model.pt2")
+    assert session.stats.peak <= 2 * MIB
     assert_same_bits(list(torch.export.load("model.pt2").state_dict.values()), list(model.parameters()))
 
 
@@ -236,6 +237,7 @@ def test_an_optimizer_that_launches_kernels_and_runs_no_operator(session, take):
 @pytest.mark.skipif(ACCELERATOR == "cpu", reason="there the budget is exceeded instead")
 @pytest.mark.filterwarnings("ignore:.*outside PyTorch's operators")
 @pytest.mark.parametrize("take", [lambda tensor: tensor.data_ptr(), raw_pointer], ids=["Python", "C++"])
+@pytest.mark.small_budget(beyond=8 * MIB)  # they take all that the cap allows
 def test_addresses_that_one_call_holds_never_give_way(take):
     with open_session(memory_budget=128 * MIB):
         if take is raw_pointer and not native.has_hook():

@@ -8,7 +8,7 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
-from support import MIB, TIGHT, Model, Net, Side, batches, compare, exported
+from support import ACCELERATOR, MIB, TIGHT, Model, Net, Side, batches, compare, exported
 
 from teraio_lightning.gate.library import unseen
 from teraio_lightning.torch_private import storage_at
@@ -62,11 +62,11 @@ def reading(readers):
 
 
 def test_reads_in_forward_backward_and_callbacks():
-    compare(reading(READERS), within=1.25)
+    compare(reading(READERS))
 
 
 def test_pickling_and_saving():
-    compare(reading(SAVERS), within=1.1)  # loading allocates without an operator
+    compare(reading(SAVERS))
 
 
 def test_saving_the_whole_state():
@@ -92,7 +92,7 @@ def test_safetensors_export():
         export = Export()
         return side.fit(Model(), batches(3), callbacks=[export]), export.state
 
-    compare(scenario, within=2)
+    compare(scenario, within=1.35 if ACCELERATOR == "cpu" else 1)  # see the manual's limits
 
 
 def test_writes_through_views_and_pointers():
@@ -178,13 +178,14 @@ def test_an_activation_that_was_dropped_can_be_read(quick_operators):
     assert watch.session.stats.recomputed
 
 
+@pytest.mark.small_budget(beyond=MIB)  # which is what the warning says
 def test_holding_more_than_the_budget_warns():
     class Hoarder(L.Callback):
         def on_train_start(self, trainer, model):
             self.views = [exported(p.detach()) for p in model.parameters()]
 
     with pytest.warns(UserWarning, match="outside PyTorch's operators"):
-        compare(lambda side: side.fit(Model(), batches(2), callbacks=[Hoarder()]), within=2.5)
+        compare(lambda side: side.fit(Model(), batches(2), callbacks=[Hoarder()]), within=1.7)
 
 
 def test_patches_are_undone_at_teardown():

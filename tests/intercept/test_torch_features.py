@@ -94,7 +94,7 @@ def test_sparse_gradients():
         net.embed = nn.Embedding(VOCAB, WIDTH, sparse=True)
         return side.fit(Model(net, partial(torch.optim.SGD, lr=0.1)), batches(6), accumulate_grad_batches=2)
 
-    compare(scenario, within=1.1)  # a sparse result's size is known only afterwards
+    compare(scenario)
 
 
 def test_tensor_subclasses():

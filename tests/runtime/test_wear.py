@@ -147,6 +147,7 @@ def test_ram_alone_opens_no_file(caplog):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize(("size", "error"), [(MIB, ConfigError), (4 * MIB, BudgetError)])
+@pytest.mark.small_budget(beyond=3 * MIB)  # the cap's room is used before the error comes
 def test_too_little_ram_alone_says_what_is_needed(size, error):
     with pytest.raises(error, match=r"needs at least [\d.]+ MiB of host RAM"):
         Side(TIGHT | {"offload_dirs": "none", "host_memory": size}).fit(Model())

@@ -41,7 +41,7 @@ def test_accelerate_and_safetensors_save_and_load_a_model_with_ties():
         return net.state_dict()
 
     # On the CPU, safetensors takes the addresses of all of a file's tensors before it writes any.
-    compare_loop(loop, within=2 if ACCELERATOR == "cpu" else 1)
+    compare_loop(loop, within=1.35 if ACCELERATOR == "cpu" else 1)
     AcceleratorState._reset_state(True)
 
 

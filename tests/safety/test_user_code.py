@@ -48,7 +48,8 @@ class Garbage:
         self.total, self.places, self.cycle = total, places, self
 
     def __del__(self):
-        self.places.append((native.is_busy(), threading.current_thread().name.startswith("teraio")))
+        is_worker = threading.current_thread().name.endswith((" read", " write", " pinning"))
+        self.places.append((native.is_busy(), is_worker))
         self.total.add_(1)
 
 

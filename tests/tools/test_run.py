@@ -38,6 +38,7 @@ for x in torch.randn(4, 8, width):
 
 @atexit.register
 def show():
+    assert all(p.isfinite().all() for p in net.parameters())
     data = b"".join(bytes(p.detach().cpu().numpy()) for p in net.parameters())
     os.write(1, f"{{hashlib.sha256(data).hexdigest()}}\\n".encode())
 """
