@@ -26,7 +26,15 @@ from teraio_lightning.session import Session
 from teraio_lightning.tools.estimation.models import chunked_loss
 
 OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
-METHODS = ("stock", *OURS, "checkpointing", "fsdp-offload", "fsdp-offload-checkpointing", "group-offloading")
+UNLIMITED = ("stock", "ideal")  # the job as it is written, and without its gradient checkpointing
+METHODS = (
+    *UNLIMITED,
+    *OURS,
+    "checkpointing",
+    "fsdp-offload",
+    "fsdp-offload-checkpointing",
+    "group-offloading",
+)
 FLUXES = {"flux": {}, "flux-third": {"num_layers": 6, "num_single_layers": 13}}  # which need diffusers
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "tiny": (256, 512, 24, 4, 4, 32000),
@@ -66,8 +74,8 @@ class Job:
 
 def methods_for(job: Job) -> tuple[str, ...]:
     if job.model in FLUXES:
-        return "stock", "teraio", "group-offloading"
-    return ("stock", "teraio") if job.lora else METHODS[:-1]
+        return *UNLIMITED, "teraio", "group-offloading"
+    return (*UNLIMITED, "teraio") if job.lora else ("stock", *METHODS[2:-1])
 
 
 class Module(L.LightningModule):
@@ -85,6 +93,8 @@ class Module(L.LightningModule):
             inject_adapter_in_model(LoraConfig(r=16, target_modules=targets), self.net)
             for adapter in self.trained():
                 adapter.data = adapter.data.float()
+        if self.job.method == "ideal":
+            return
         if self.job.model in FLUXES:
             self.net.enable_gradient_checkpointing()
         elif self.job.lora or self.job.method.endswith("checkpointing"):
@@ -206,7 +216,7 @@ class Probe(L.Callback):
         self.before = self.totals()
 
     def cap(self) -> None:
-        if self.job.method != "stock":
+        if self.job.method not in UNLIMITED:
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(self.job.budget / torch.cuda.mem_get_info()[1])
             if torch.cuda.memory_allocated() > self.job.budget:

@@ -15,8 +15,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RESIDENCY, BUDGET = "memory/test_residency.py", "memory/test_budget.py"
 ACCESS, ADDRESSES = "intercept/test_direct_access.py", "intercept/test_addresses.py"
-GATE, WEIGHTS, ENDING = "gate/test_gate.py", "runtime/test_weights.py", "safety/test_ending.py"
+WEIGHTS, ENDING = "runtime/test_weights.py", "safety/test_ending.py"
 RANDOM, SETTINGS = "test_random_programs.py", "runtime/test_settings.py"
+STORED = "runtime/test_stored_plans.py"
 
 # Name: the file, its code, what that becomes, and the tests that must notice.
 MUTATIONS = {
@@ -136,7 +137,7 @@ MUTATIONS = {
         "memory/eviction.py",
         "record.last_use < self._ranked_at and ",
         "",
-        RANDOM,
+        BUDGET,
     ),
     "a recipe's source may change": (
         "runtime/recompute.py",
@@ -192,12 +193,17 @@ MUTATIONS = {
         "FETCHING\n        shared.resident += record.size * 15 // 16",
         "gpu:runtime/test_weights.py::test_a_weight_is_cast_once_a_step",
     ),
-    "nothing is prefetched": ("runtime/prefetcher.py", "record.due = base + move.until\n", "return\n", GATE),
+    "nothing is prefetched": (
+        "runtime/prefetcher.py",
+        "record.due = base + move.until\n",
+        "return\n",
+        STORED,
+    ),
     "a stored plan for another job is used": (
         "runtime/steps.py",
         "if stored.fingerprint != file.fingerprint:",
         "if False:",
-        "runtime/test_stored_plans.py",
+        STORED,
     ),
     "checksums are not compared on the CPU": (
         "backends/store.py",
@@ -241,7 +247,7 @@ MUTATIONS = {
 def run_tests(tests, *change):
     """In a copy of the product, with that change if one is given. Returns pytest's exit status."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        for name in ("teraio_lightning", "tests", "benchmarks"):
+        for name in ("teraio_lightning", "tests", "benchmarks", "docs", "examples"):
             shutil.copytree(ROOT / name, Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
         if change:

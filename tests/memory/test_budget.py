@@ -9,9 +9,24 @@ from itertools import accumulate
 import lightning as L
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_session
+from support import (
+    ACCELERATOR,
+    KIB,
+    MIB,
+    ROOT,
+    TIGHT,
+    WIDTH,
+    Model,
+    Side,
+    batches,
+    compare,
+    evict_everything,
+    open_session,
+    record_of,
+)
 
 from teraio_lightning import BudgetError
+from teraio_lightning.gate.shared import EVICTED, RESIDENT
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("full_effort")]
 
@@ -66,6 +81,18 @@ def test_training_stays_within_it(kind, lengths, budget, settings):
     compare(scenario, memory_budget=budget)
     # Kernels' own scratch, and the weights before `fit`, are not tensors that could be moved.
     assert peaks[1] < budget * 1.1 + 256 * KIB < peaks[0], peaks
+
+
+@pytest.mark.cpu_only
+def test_an_input_never_leaves_to_make_room_for_another_of_the_same_operator():
+    with open_session(memory_budget=1.5 * MIB, min_tensor_size=KIB) as session:
+        away, here = torch.ones(MIB // 4), torch.full([MIB // 4], 2.0)
+        assert [record_of(session, tensor).state for tensor in (away, here)] == [EVICTED, RESIDENT]
+        here.add_(away)
+        evict_everything(session)
+        assert here[0].item() == here[-1].item() == 3
+        with pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"):
+            session.check_budget()
 
 
 @pytest.mark.cpu_only

@@ -32,9 +32,13 @@ from teraio_lightning.torch_private import overriding_kernel
 pytestmark = pytest.mark.any_device
 
 
+@pytest.fixture(autouse=True)
+def _the_stock_run_can_ask_the_gate_too():
+    load()
+
+
 @pytest.fixture
 def eager_collector():
-    load()  # for the finalizers of the stock run
     before = gc.get_threshold()
     gc.set_threshold(3, 10, 10**9)
     yield
