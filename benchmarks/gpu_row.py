@@ -260,6 +260,8 @@ def train(job: Job, output: Path) -> None:
     if job.deterministic:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
+    if job.model in FLUXES:  # with cuDNN's attention, stock's gradients are wrong before PyTorch 2.14
+        torch.backends.cuda.enable_cudnn_sdp(False)
     L.seed_everything(0, verbose=False)
     sharded, strategy = job.method.startswith("fsdp"), "auto"
     if sharded:

@@ -20,13 +20,10 @@ from support import (
     Side,
     batches,
     compare,
-    evict_everything,
     open_session,
-    record_of,
 )
 
 from teraio_lightning import BudgetError
-from teraio_lightning.gate.shared import EVICTED, RESIDENT
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("full_effort")]
 
@@ -84,13 +81,11 @@ def test_training_stays_within_it(kind, lengths, budget, settings):
 
 
 @pytest.mark.cpu_only
-def test_an_input_never_leaves_to_make_room_for_another_of_the_same_operator():
+def test_an_operators_inputs_never_leave_to_make_room_for_its_result():
     with open_session(memory_budget=1.5 * MIB, min_tensor_size=KIB) as session:
-        away, here = torch.ones(MIB // 4), torch.full([MIB // 4], 2.0)
-        assert [record_of(session, tensor).state for tensor in (away, here)] == [EVICTED, RESIDENT]
-        here.add_(away)
-        evict_everything(session)
-        assert here[0].item() == here[-1].item() == 3
+        given = torch.ones(MIB // 4)
+        result = given + 2
+        assert not session.stats.traffic.ssd_read and result[0].item() == 3
         with pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"):
             session.check_budget()
 
