@@ -44,12 +44,12 @@ from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.host_pressure import HostPressure
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
-from teraio_lightning.memory.shortage import tensors_of
+from teraio_lightning.memory.shortage import BatchSize
 from teraio_lightning.memory.teardown import Teardown
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.steps import Stats, Steps
 from teraio_lightning.runtime.updates import Updates, restore_groups
-from teraio_lightning.torch_private import version_of
+from teraio_lightning.torch_private import tree_leaves, version_of
 from teraio_lightning.units import format_size
 
 
@@ -159,14 +159,15 @@ class Session:
         self._between_batches()
         if self._loading.has_spilled:
             self.register(None)
-        self.memory.exclusively(partial(self.steps.start_microbatch, tensors_of(batch), **options))
+        size, leaves = BatchSize.of(batch), tree_leaves(batch)
+        self.memory.exclusively(partial(self.steps.start_microbatch, size, leaves, **options))
 
     def end_microbatch(self, **options: Any) -> None:
         self.steps.end_microbatch(**options)
 
     def start_evaluation(self, batch: Any, kind: Hashable) -> None:
         self._between_batches()
-        self.memory.exclusively(self.steps.start_evaluation, tensors_of(batch), kind)
+        self.memory.exclusively(self.steps.start_evaluation, BatchSize.of(batch), kind)
 
     def end_evaluation(self) -> None:
         self.memory.exclusively(self.steps.end_evaluation)
@@ -352,6 +353,7 @@ def _at_exit() -> None:
         finally:
             if session.is_open:
                 session.memory.exclusively(session.store.threads.close)
+                session.memory.exclusively(session.store.host.stop_pinning)
 
 
 def _open_on_cpu() -> Session | None:

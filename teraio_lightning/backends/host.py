@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from statistics import median
-from threading import Thread, main_thread
+from threading import Thread
 from typing import Any
 
 from teraio_lightning import libc
@@ -70,6 +70,7 @@ class HostArena:
             ) from None
         self._to_pin: Jobs = SimpleQueue()
         self._pinning: Thread | None = None
+        self._may_pin = True
         self._slabs: list[Future[Callable[[], object]]] = []  # each gives what unpins it
         self.is_partly_unpinned = False
 
@@ -96,10 +97,10 @@ class HostArena:
         wanted = 0 if offset is None else min(self.extents.end + _SLABS_AHEAD * _SLAB, self.capacity)
         while (start := len(self._slabs) * _SLAB) < wanted:
             slab = Future[Callable[[], object]]()
-            if main_thread().is_alive():
+            if self._may_pin:
                 self._pinning = self._pinning or start_worker("pinning", self._to_pin)
                 self._to_pin.put(partial(self._pin_for, slab, start))
-            else:  # an exit handler is at work, and Python is about to kill its threads
+            else:
                 slab.set_result(tuple)
             self._slabs.append(slab)
         return offset
@@ -119,14 +120,19 @@ class HostArena:
         self._unpin_from(start)
         libc.discard(self.memory.address + start, max(self.largest - start, 0))
 
-    def close(self, kept: Iterable[tuple[int, int]]) -> None:
-        """Tensors go on using the ranges in `kept`, and with them the mapping."""
-        for slab in self._slabs:
-            slab.cancel()
+    def stop_pinning(self) -> None:
+        """Later slabs stay unpinned. A thread that is inside the driver when Python exits can abort it."""
+        self._may_pin = False
         if pinning := self._pinning:
             self._pinning = None
             self._to_pin.put(None)
             pinning.join()
+
+    def close(self, kept: Iterable[tuple[int, int]]) -> None:
+        """Tensors go on using the ranges in `kept`, and with them the mapping."""
+        for slab in self._slabs:
+            slab.cancel()
+        self.stop_pinning()
         self._unpin_from(0)
         if memory := self.__dict__.pop("memory", None):
             for start, length in gaps(kept, self.largest):

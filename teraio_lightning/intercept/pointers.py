@@ -55,18 +55,19 @@ class Pointers:
         self, owner: Any, storage: Storage, take: Callable[[], int], caller: FrameType
     ) -> int | None:
         """Answers `data_ptr` of a tensor or a storage. None if a plain integer will do."""
-        record = self._memory.registry.find(storage)
-        if not (record and record.offloadable):
-            if record and record.watched:
-                self._lend(record, caller)
-            return self._of_unmoving(storage, take, is_tracked=record is not None)
-        name = record.name = record.name or Name(unmapped_address(record.size), moves=True)
-        holder = Holder(name)
         # torch.storage only passes the address on, so the real caller is further up.
         while caller.f_back and caller.f_globals.get("__name__") == "torch.storage":
             caller = caller.f_back
         asking = str(caller.f_globals.get("__name__"))
-        if asking == _ONLY_NAMES_TENSORS or (owner is storage and asking.startswith(_ONLY_NAMES)):
+        only_names = asking == _ONLY_NAMES_TENSORS or (owner is storage and asking.startswith(_ONLY_NAMES))
+        record = self._memory.registry.find(storage)
+        if not (record and record.offloadable):
+            if record and record.watched:
+                self._lend(record, caller)
+            return self._of_unmoving(storage, take, is_tracked=record is not None, only_names=only_names)
+        name = record.name = record.name or Name(unmapped_address(record.size), moves=True)
+        holder = Holder(name)
+        if only_names:
             return _named(take(), storage, holder)
         held, use = weakref.ref(holder), holder.use
         over, is_old = self._lend(record, caller)
@@ -77,7 +78,9 @@ class Pointers:
         )
         return _named(take(), storage, holder)
 
-    def _of_unmoving(self, storage: Storage, take: Callable[[], int], *, is_tracked: bool) -> int | None:
+    def _of_unmoving(
+        self, storage: Storage, take: Callable[[], int], *, is_tracked: bool, only_names: bool
+    ) -> int | None:
         """An untracked storage may be adopted later. Its name then stays, and so does it, if it is in use."""
         registry = self._memory.registry
         if storage.device != registry.device or not address_of(storage):
@@ -86,7 +89,9 @@ class Pointers:
         if not (may_move or registry.names.is_taken(storage)):
             return None
         name = registry.names.where_it_is(storage)
-        name.holders.add(holder := Holder(name))
+        holder = Holder(name)
+        if not only_names:
+            name.holders.add(holder)
         return _named(take(), storage, holder)
 
     def for_cpp(self, record: StorageRecord) -> None:

@@ -21,12 +21,6 @@ _UPDATE_TENSORS = 4  # of Adam: a weight, its gradient and two moments
 _SMALLEST_VOCABULARY = 30_000
 
 
-def tensors_of(batch: Any) -> list[torch.Tensor]:
-    """A batch may be an object of the user's, so this must not be called inside the runtime."""
-    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
 class BatchSize(NamedTuple):
     """What the first tensor of a batch says about it. Zeros if it has none."""
 
@@ -34,9 +28,10 @@ class BatchSize(NamedTuple):
     positions: int = 0  # to each of which a linear layer is applied
 
     @classmethod
-    def of(cls, batch: list[torch.Tensor]) -> BatchSize:
-        for leaf in batch:
-            if leaf.dim():
+    def of(cls, batch: Any) -> BatchSize:
+        """A batch may be an object of the user's, so this must not be called inside the runtime."""
+        for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
+            if isinstance(leaf, torch.Tensor) and leaf.dim():
                 has_sequences = not leaf.is_nested and leaf.dim() == 2 + leaf.is_floating_point()
                 return cls(leaf.size(0), prod(leaf.shape[:2]) if has_sequences else leaf.size(0))
         return cls()

@@ -21,14 +21,16 @@ from teraio_lightning.planner.files import StoredPlan, StoredTrace, load_trace, 
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.torch_private import tree_leaves
 
 _SIMILAR_BUDGET = 0.25
 _MOST_CACHED = 32  # jobs
 
 
 def describe_job(
-    modules: list[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer], batch: Any, settings: object
+    modules: list[torch.nn.Module],
+    optimizers: Iterable[torch.optim.Optimizer],
+    leaves: list[object],
+    settings: object,
 ) -> tuple[Any, ...]:
     """What shapes a trace. Stored fingerprints hash this, so a change here discards every user's plan."""
     parameters = (pair for module in modules for pair in module.named_parameters())
@@ -36,7 +38,7 @@ def describe_job(
         [(name, is_lazy(p) or p.shape, p.dtype, p.requires_grad) for name, p in parameters],
         [type(child).__name__ for module in modules for child in module.modules()],
         [(type(o).__name__, o.defaults.get("foreach"), o.defaults.get("fused")) for o in optimizers],
-        [(leaf.shape, leaf.dtype) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)],
+        [(leaf.shape, leaf.dtype) for leaf in leaves if isinstance(leaf, torch.Tensor)],
         settings,
     )
 

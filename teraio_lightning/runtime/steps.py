@@ -84,7 +84,8 @@ class Steps:
 
     def start_microbatch(
         self,
-        batch: list[torch.Tensor],
+        size: BatchSize,
+        leaves: list[object],
         *,
         window: int = 1,
         first: bool = False,
@@ -95,13 +96,14 @@ class Steps:
     ) -> None:
         """A step usually has `window` batches; `first` and `last` say where this one is known to stand.
 
-        `precision` and `clips` only tell stored plans apart. With `wants_profile`, no cached one is used.
+        The batch's `leaves`, `precision` and `clips` only tell stored plans apart. With `wants_profile`, no
+        cached one is used.
         """
         self._index, self._window, self.has_updated = 0 if first else self._index, window, False
-        self._executor.step.batch = BatchSize.of(batch)
+        self._executor.step.batch = size
         if not self.plan_file.fingerprint:
             self.plan_file.reads_cache &= not wants_profile
-            self._follow_stored_plan(batch, (precision, window, clips, self._world_size))
+            self._follow_stored_plan(leaves, (precision, window, clips, self._world_size))
         if self._index == 0:
             self._meter.start()
             self._write_limit.start_step()
@@ -138,9 +140,9 @@ class Steps:
             may_freeze = self._training.steps + 1 >= (self._config.profile_steps or 0)
         exclusively(self._end_training_batch, measured, typical, may_freeze, number)
 
-    def start_evaluation(self, batch: list[torch.Tensor], kind: Hashable) -> None:
+    def start_evaluation(self, size: BatchSize, kind: Hashable) -> None:
         """Starts a batch without training. Each `kind` gets a plan of its own."""
-        self._executor.step.batch = BatchSize.of(batch)
+        self._executor.step.batch = size
         self._controller.start_evaluation_batch(kind)
 
     def end_evaluation(self) -> None:
@@ -219,10 +221,10 @@ class Steps:
             disk_space = sum(file.drive.size for file in self._memory.store.files)
             self._log("\n  ".join(explain(plan, step, disk_space)))
 
-    def _follow_stored_plan(self, batch: list[torch.Tensor], settings: object) -> None:
+    def _follow_stored_plan(self, leaves: list[object], settings: object) -> None:
         file = self.plan_file
         file.load()
-        file.identify(describe_job(list(self._modules), self._optimizers, batch, settings))
+        file.identify(describe_job(list(self._modules), self._optimizers, leaves, settings))
         shared.slice_size = int(file.budget * SLICE)
         stored, file.stored = file.stored, None
         if stored is None or self.is_trial:

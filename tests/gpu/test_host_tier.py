@@ -14,6 +14,7 @@ from teraio_lightning.backends import open_device
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.backends.store import Store
 from teraio_lightning.libc import Mapping
+from teraio_lightning.session import _at_exit
 
 
 def open_store():
@@ -64,6 +65,21 @@ def test_pinning_does_not_hold_up_the_trainer(monkeypatch):
     with open_store() as store:
         assert round_trip(store, MIB)
     assert threads and threading.current_thread() not in threads
+
+
+def test_no_thread_is_left_in_the_driver_when_python_exits():
+    def is_pinning():
+        return any(thread.name == "teraio pinning" for thread in threading.enumerate())
+
+    with open_session(memory_budget=400 * MIB, host_memory=1024 * MIB) as session:
+        early = torch.ones(MIB, device="cuda")
+        evict_everything(session)
+        assert is_pinning()
+        _at_exit()
+        late = [torch.full((16 * MIB,), float(value), device="cuda") for value in range(3)]  # a later handler
+        evict_everything(session)
+        assert not is_pinning() and record_of(session, late[0]).host_copy
+        assert [float(tensor[-1]) for tensor in (early, *late)] == [1, 0, 1, 2]
 
 
 def test_a_forked_worker_does_not_get_the_pinned_memory():

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, storage_ptr
 from support import ACCELERATOR, KIB, MIB, assert_same_bits, evict_everything, open_session, record_of
 
 from teraio_lightning import BudgetError, ConfigError
@@ -181,6 +181,14 @@ def test_a_pointer_that_is_held_keeps_its_weight_from_being_adopted(session):
     assert record_of(session, net[1].weight).state and int(net[0].weight.data_ptr()) == int(address)
     add_one(address)
     assert torch.equal(net[0].weight, before + 1)
+
+
+def test_an_address_that_a_loader_keeps_as_a_name_lets_its_weight_be_adopted(session):
+    net = loaded()
+    name = storage_ptr(net[0].weight)
+    session.register(net)
+    pass_time(), evict_everything(session)
+    assert record_of(session, net[0].weight).state and storage_ptr(net[0].weight) in {name}
 
 
 def c_function(offset):
