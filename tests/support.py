@@ -40,6 +40,7 @@ needs_a_real_device = pytest.mark.skipif(bool(STANDIN), reason="the stand-in GPU
 VOCAB, WIDTH = 256, 96
 # The default model has 1.9 MiB of weights and needs about 11 MiB.
 TIGHT = {"memory_budget": 1536 * KIB, "min_tensor_size": 4 * KIB}
+SLOW = {"ssd_bandwidth": "30MB/s", "max_ssd_writes": "unlimited"}  # a drive that makes recomputing pay
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,
@@ -207,9 +208,8 @@ def assert_finite(tree):
             assert np.isfinite(leaf).all(), f"result {index} is not finite"
 
 
-def assert_same_bits(ours, stock, *, finite=True):
-    if finite:
-        assert_finite(stock)
+def assert_same_bits(ours, stock):
+    assert_finite(stock)
     pairs = list(zip(bits(ours), bits(stock), strict=True))
     different = [index for index, (a, b) in enumerate(pairs) if a != b]
     assert pairs and not different, f"{len(different)} of {len(pairs)} results differ"

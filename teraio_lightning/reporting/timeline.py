@@ -18,8 +18,8 @@ class Timeline:
     def __init__(self, stored: StoredPlan) -> None:
         plan = stored.plan
         self.trace = trace = stored.trace
-        lifetimes, planned = Lifetimes(stored.trace), Lifetimes(trace)
-        workload = planned.workload(plan.recipes)
+        lifetimes = Lifetimes(trace)
+        workload = lifetimes.workload(plan.recipes)
         outcome = simulate(workload, plan.machine, from_moves(workload, plan.moves))
         self.ops, self.durations = workload.trace.ops, workload.seconds
         self.starts = np.cumsum(outcome.stalls + workload.seconds) - workload.seconds
@@ -27,14 +27,12 @@ class Timeline:
         self.memory = outcome.memory
 
         kinds = np.array([KINDS.index(tensor.kind) for tensor in trace.tensors], np.int64)
-        self.before = {
-            kind: lifetimes.demand(kinds[: len(lifetimes.size)] == index) for index, kind in enumerate(KINDS)
-        }
+        self.before = {kind: lifetimes.demand(kinds == index) for index, kind in enumerate(KINDS)}
         away = np.zeros((len(KINDS), len(self.ops) + 1), np.int64)
         positions, tensors, sizes = np.array(outcome.departures, np.int64).reshape(-1, 3).T
         np.add.at(away, (kinds[tensors], positions), sizes)
         self.after: dict[Kind, Ints] = {
-            kind: planned.demand((kinds == index) & ~planned.dormant) - np.cumsum(away[index, :-1])
+            kind: lifetimes.demand((kinds == index) & ~lifetimes.dormant) - np.cumsum(away[index, :-1])
             for index, kind in enumerate(KINDS)
             if kind != "activations"
         }

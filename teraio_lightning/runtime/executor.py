@@ -66,7 +66,8 @@ class Executor:
 
     def __init__(self, memory: MemoryManager) -> None:
         self.memory, self.step = memory, RunningStep()
-        self.recomputer, self.casts = Recomputer(memory), CastCache(memory)
+        self._settings = Settings(memory.registry.device.type)
+        self.recomputer, self.casts = Recomputer(memory, self._settings), CastCache(memory)
         self.models: Iterable[torch.nn.Module] = ()  # for the advice in a BudgetError
         self.on_pointer: Callable[[StorageRecord], None] = lambda _: None  # the guards' part
         self.regions: dict[int, Callable[[list[Any]], Any]] = {}  # see compiled.py
@@ -74,7 +75,6 @@ class Executor:
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
         self.collectives, self._forecaster = Collectives(memory.pins), Forecaster(memory)
         self._workspaces = Workspaces(memory) if memory.device.allocator else None
-        self._settings = Settings(memory.registry.device.type)
         self._operators: dict[int, Operator] = {}  # by the address of their facts
         self._running: dict[int, Call] = {}  # by thread, between `acquire` and `commit`
         self._shortage: Shortage | None = None

@@ -72,10 +72,10 @@ def _leaves(result: Any) -> list[Any]:
 class Recomputer:
     """Owns the origins of storages, and the set of those that an origin relies on."""
 
-    def __init__(self, memory: MemoryManager) -> None:
+    def __init__(self, memory: MemoryManager, settings: Settings) -> None:
         self._counters, self._pins = memory.counters, memory.pins
         self._residency, self._registry, self._device = memory.residency, memory.registry, memory.device
-        self._settings = Settings(memory.registry.device.type)
+        self._settings = settings
         self.origins: dict[StorageRecord, Origin] = {}
         self.sources: set[StorageRecord] = set()  # before one is written, `before_write` must run
         self._residency.on_death.append(self._forget)

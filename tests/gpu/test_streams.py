@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import (
     MIB,
+    SLOW,
     STANDIN,
     WIDTH,
     Model,
@@ -88,8 +89,7 @@ def test_recomputing_what_layers_on_a_side_stream_make_and_use(seed, quick_opera
         return side.fit(Model(net), batches(5, rows=4), callbacks=[waiting])
 
     reseed(seed)
-    options = {"memory_budget": 3 * MIB, "ssd_bandwidth": "30MB/s", "max_ssd_writes": "unlimited"}
-    assert compare(scenario, **options).session.stats.recomputed > MIB
+    assert compare(scenario, memory_budget=3 * MIB, **SLOW).session.stats.recomputed > MIB
 
 
 def skip_fence(method):

@@ -9,19 +9,7 @@ from itertools import accumulate
 import lightning as L
 import pytest
 import torch
-from support import (
-    ACCELERATOR,
-    KIB,
-    MIB,
-    ROOT,
-    TIGHT,
-    WIDTH,
-    Model,
-    Side,
-    batches,
-    compare,
-    open_session,
-)
+from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_session
 
 from teraio_lightning import BudgetError
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import MIB, WIDTH, Model, Net, batches, compare
+from support import MIB, SLOW, WIDTH, Model, Net, batches, compare
 from torch import nn
 from torch.nn import functional as F
 
@@ -10,7 +10,6 @@ from teraio_lightning.gate.library import native, unseen
 from teraio_lightning.torch_private import storage_at
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("quick_operators")]
-SLOW = {"ssd_bandwidth": "30MB/s", "max_ssd_writes": "unlimited"}
 
 
 class Residual(nn.Module):

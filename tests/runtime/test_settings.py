@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, WIDTH, Model, Net, batches, compare, open_session
+from support import ACCELERATOR, KIB, MIB, SLOW, WIDTH, Model, Net, batches, compare, open_session
 from torch import nn
 
 from teraio_lightning.gate.library import native
@@ -83,7 +83,7 @@ def test_a_recipe_has_the_settings_of_its_forward_pass_and_leaves_the_present_on
             return side.fit(Model(net), batches(5, rows=4))
 
     in_backward, between = [], []
-    watch = compare(scenario, memory_budget=3 * MIB, ssd_bandwidth="30MB/s", max_ssd_writes="unlimited")
+    watch = compare(scenario, memory_budget=3 * MIB, **SLOW)
     assert watch.session.stats.recomputed and in_backward  # the derivative of sin has no sin
     assert all(seen == [setting[2] for setting in SETTINGS] for seen in in_backward)
     assert all(seen == [setting[3] for setting in SETTINGS] for seen in between)
@@ -161,5 +161,4 @@ def test_denormals_that_the_forward_pass_flushed_stay_flushed():
         net.blocks = nn.ModuleList(Tiny() for _ in range(8))
         return side.fit(Model(net), batches(5, rows=4))
 
-    options = {"memory_budget": 3 * MIB, "ssd_bandwidth": "30MB/s", "max_ssd_writes": "unlimited"}
-    assert compare(scenario, **options).session.stats.recomputed
+    assert compare(scenario, memory_budget=3 * MIB, **SLOW).session.stats.recomputed

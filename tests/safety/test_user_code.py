@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections import UserDict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import lightning as L
 import pytest
@@ -43,6 +43,20 @@ def eager_collector():
     gc.set_threshold(3, 10, 10**9)
     yield
     gc.set_threshold(*before)
+
+
+@contextmanager
+def another_thread_inside(enter):
+    """`enter` is `locked` or `unseen`, by which a thread enters the runtime."""
+    entered, leave = threading.Event(), threading.Event()
+    other = threading.Thread(target=enter, args=(lambda: (entered.set(), leave.wait()),))
+    other.start()
+    entered.wait()
+    try:
+        yield
+    finally:
+        leave.set()
+        other.join()
 
 
 class Garbage:
@@ -97,16 +111,12 @@ def test_a_finalizer_inside_a_kernel_that_is_written_in_python():
 
 @pytest.mark.parametrize("wanted", [True, False])
 def test_the_users_choice_for_the_collector_holds_while_it_is_paused(wanted):
-    entered, leave, really_enabled = threading.Event(), threading.Event(), gc.isenabled
+    really_enabled = gc.isenabled
     with open_session(memory_budget=2 * MIB):
-        other = threading.Thread(target=locked, args=(lambda: (entered.set(), leave.wait()),))
-        other.start()
-        entered.wait()
-        seen = [gc.isenabled(), really_enabled()]
-        gc.enable() if wanted else gc.disable()
-        seen += [gc.isenabled(), really_enabled()]
-        leave.set()
-        other.join()
+        with another_thread_inside(locked):
+            seen = [gc.isenabled(), really_enabled()]
+            gc.enable() if wanted else gc.disable()
+            seen += [gc.isenabled(), really_enabled()]
         seen.append(really_enabled())
     seen.append(gc.isenabled())
     gc.enable()
@@ -115,33 +125,23 @@ def test_the_users_choice_for_the_collector_holds_while_it_is_paused(wanted):
 
 @pytest.mark.cpu_only
 def test_a_forked_child_collects_garbage_although_its_parent_was_moving_tensors():
-    entered, leave, really_enabled = threading.Event(), threading.Event(), gc.isenabled
-    with open_session(memory_budget=2 * MIB):
-        other = threading.Thread(target=unseen, args=(lambda: (entered.set(), leave.wait()),))
-        other.start()
-        entered.wait()
+    really_enabled = gc.isenabled
+    with open_session(memory_budget=2 * MIB), another_thread_inside(unseen):
         if not (child := os.fork()):
             os._exit(int(really_enabled()))
         paused = not really_enabled()
-        leave.set()
-        other.join()
     assert paused and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def test_garbage_is_collected_between_batches_although_an_io_thread_is_never_idle():
-    entered, leave, places = threading.Event(), threading.Event(), []
-    with open_session(memory_budget=2 * MIB) as session:
-        other = threading.Thread(target=unseen, args=(lambda: (entered.set(), leave.wait()),))
-        other.start()
-        entered.wait()
+    places = []
+    with open_session(memory_budget=2 * MIB) as session, another_thread_inside(unseen):
         total = torch.zeros(1, device=ACCELERATOR)
         for _ in range(gc.get_threshold()[0] + 1):
             Garbage(total, places)
         before = len(places)
         with session.microbatch(None):
             after = len(places)
-        leave.set()
-        other.join()
     assert before == 0 < after
 
 
