@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from teraio_lightning import TeraIOStrategy
 from teraio_lightning.backends import cuda
-from teraio_lightning.memory.compaction import Compactor
+from teraio_lightning.memory import manager
 from teraio_lightning.tools.estimation.models import Stepped, from_config
 from teraio_lightning.units import GIB, MIB
 
@@ -60,7 +60,7 @@ class Model(Stepped):
 def measure(name: str) -> None:
     _, cuda.FRAGMENTATION, extra = WAYS[name]
     if extra != "compact":
-        Compactor.make_contiguous = lambda *_: None
+        manager.Compactor = lambda *_: None
     strategy = TeraIOStrategy(memory_budget=BUDGET, host_memory="110GiB", ssd_bandwidth="100MB/s")
     trainer = L.Trainer(strategy=strategy, devices=1, precision="bf16-true", max_epochs=1, barebones=True)
     trainer.fit(Model(name), DataLoader(torch.randint(2048, (4 * STEPS, 2048)), 4))

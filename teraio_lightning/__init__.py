@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from teraio_lightning.errors import BudgetError, ConfigError, OffloadError, TeraIOError
+from teraio_lightning.errors import ConfigError, OffloadError, TeraIOError
 from teraio_lightning.registration import register_with_lightning
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from teraio_lightning.frontends.ddp import TeraIOStrategy
     from teraio_lightning.frontends.fsdp import TeraIOFSDPStrategy
     from teraio_lightning.frontends.offloading import offload
+    from teraio_lightning.memory.budget import BudgetError
     from teraio_lightning.tools.estimation.estimate import estimate
     from teraio_lightning.tools.estimation.result import Estimate
     from teraio_lightning.tools.exporting import export
@@ -38,6 +39,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("LifetimeProfiler", "OffloadMonitor", "PlanReport"), "callbacks"),
+    "BudgetError": "memory.budget",
     "Estimate": "tools.estimation.result",
     "estimate": "tools.estimation.estimate",
     "TeraIOStrategy": "frontends.ddp",

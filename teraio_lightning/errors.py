@@ -1,16 +1,12 @@
-"""The errors that teraio raises."""
+"""The errors that teraio raises. `BudgetError` is in memory/budget.py, since it needs PyTorch."""
 
 
 class TeraIOError(RuntimeError):
-    """Base class of every error below."""
+    """Base class of them all."""
 
 
 class ConfigError(TeraIOError, ValueError):
     """An option, a directory or a stored file cannot be used."""
-
-
-class BudgetError(TeraIOError):
-    """The memory budget is too small for what must be in memory at once."""
 
 
 class OffloadError(TeraIOError):

@@ -69,7 +69,16 @@ PATCHES = {
     ),
     "compiled_region": Patch(
         "torch._inductor.output_code:CompiledFxGraph.__call__",
-        "Inductor's code allocates and launches without the dispatcher, so it runs as one operator.",
+        "Inductor's code allocates and launches without the dispatcher, so it is made into operators.",
+    ),
+    "memory_pool": Patch(
+        "torch.cuda.memory:_cuda_beginAllocateCurrentThreadToPool torch.cuda.memory:_cuda_endAllocateToPool",
+        "What teraio fetches must not land in the user's own pool.",
+    ),
+    "cuda_setting": Patch(
+        "torch._C:_cuda_tunableop_enable? torch._C:_cuda_setCublasWorkspaceSize? "
+        "torch._C:_cuda_setCublasLtWorkspaceSize?",
+        "A recipe must run with these as they were, and the gate cannot see them change.",
     ),
     "cuda_graph": Patch("torch.cuda.graphs:CUDAGraph.capture_begin", "Refused: a graph fixes addresses."),
     "start_coalescing": Patch(

@@ -34,7 +34,7 @@ from teraio_lightning.backends.integrity import guard_storage
 from teraio_lightning.backends.store import Store
 from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
 from teraio_lightning.gate import library as gate
-from teraio_lightning.gate.shared import EVICTED, FETCHING, FIRST_USE, shared
+from teraio_lightning.gate.shared import EVICTED, FETCHING
 from teraio_lightning.intercept.guards import Guards
 from teraio_lightning.intercept.interpreter import collect_if_overdue, keeping_user_code_out
 from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offload
@@ -174,7 +174,7 @@ class Session:
 
     def check_budget(self) -> None:
         """Raises if an operator has exceeded the budget. Within a marked batch, that happens at once."""
-        self.memory.exclusively(self.executor.check_budget)
+        self.memory.exclusively(self.executor.shortfalls.raise_deferred)
 
     @property
     def stats(self) -> Stats:
@@ -208,7 +208,9 @@ class Session:
         rank = self._rank = self._rank or Rank.from_launcher()
         self.executor = self._make_executor(device, rank)
         self.memory, self.store = self.executor.memory, self.executor.memory.store
-        self.executor.models, self.executor.step.is_updating = self._modules, self.updates.is_updating
+        self.executor.shortfalls.models = self._modules
+        self.executor.step.is_updating = self.updates.is_updating
+        self.memory.budget.on_first_error = self._log
         self.steps = Steps(
             self.executor,
             self.config,
@@ -236,15 +238,16 @@ class Session:
         budget = resolve(self.config.memory_budget, processor.free_memory(rank.local_count) + self._occupied)
         self._installed.callback(processor.stop)
         processor.start(budget)
-        if processor.reads_host:
-            gate.native.use_cpu_cache()
-        return Executor(MemoryManager(store, budget, self.config.min_tensor_size))
+        executor = Executor(MemoryManager(store, budget, self.config.min_tensor_size))
+        gate.native.decorate_allocator()
+        return executor
 
-    def _wake(self, reason: int, facts: int, flags: int, records: list[int], written: list[int]) -> int:
-        if reason == FIRST_USE:  # `flags` is the GPU's index
-            self._open(torch.device("cuda", torch.cuda.current_device() if flags < 0 else flags))
-            return 0
-        return self.memory.recovering(self.executor.wake, reason, facts, flags, records, written)
+    def _wake(self, reason: str, records: list[int], numbers: list[int]) -> Any:
+        if reason == "first_use":  # of the GPU with that index
+            return self._open(
+                torch.device("cuda", torch.cuda.current_device() if numbers[0] < 0 else numbers[0])
+            )
+        return self.memory.recovering(self.executor.wake, reason, records, numbers)
 
     def _on_idle(self) -> None:
         if self._guards:
@@ -256,7 +259,7 @@ class Session:
             refuse_accelerates_offload(self._modules, optimizer)
             refuse_unseen_optimizer(optimizer)
         # While recording, this names the gradients, which the step's end may no longer see.
-        if optimizer not in self._optimizers or shared.recording or self._loading.has_spilled:
+        if optimizer not in self._optimizers or self.executor.step.recorders or self._loading.has_spilled:
             self.register(None, [optimizer])
 
     def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -294,13 +297,13 @@ class Session:
     def _tear_down(self, for_good: bool) -> bool:
         for optimizer in list(self._optimizers):
             restore_groups(optimizer)  # in case its step has raised
-        self.executor.casts.clear()
+        gate.native.clear_casts(True)
         self.memory.residency.write_failure = None
         self.executor.recomputer.restore_all()
         self._final_stats = self.steps.stats()
         state = (tensor for _, _, tensor in named_state(list(self._modules), list(self._optimizers)))
         done = Teardown(self.memory, self._log).run(state, all_or_none=self._all_or_none, for_good=for_good)
-        self._final_stats = self._final_stats._replace(traffic=self.store.traffic())
+        self._final_stats = self._final_stats._replace(traffic=self.memory.residency.traffic())
         self.is_open = not done
         return done
 
@@ -309,8 +312,7 @@ class Session:
         Session.current = None
 
     def _stop_gate(self) -> None:
-        gate.native.stop()
-        gate.handlers.wake = None
+        gate.stop()
         self._installed.close()
 
 
@@ -366,11 +368,10 @@ _inherited: list[Session] = []  # a child lacks the pinned parts of their memory
 
 
 def _after_fork_in_child() -> None:
-    if gate.load.cache_info().currsize:
-        gate.native.after_fork()
+    gate.after_fork()
     if session := _open_on_cpu():
         for record in list(session.memory.registry.wrapped.values()):
-            away = record.state in (EVICTED, FETCHING) and not record.host_copy
+            away = record.state in (EVICTED, FETCHING) and not record.host_end
             if away and record.ssd_copy and (storage := record()) is not None:
                 session.store.guard(storage, record.ssd_copy)
     if session := Session.current:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -148,6 +148,16 @@ def implement_for_good(namespace: str, name: str, kernel: Callable[..., Any]) ->
     library.impl(name, "CompositeExplicitAutograd", kernel, False)  # type: ignore[call-arg]
 
 
+def define_for_good(namespace: str, name: str, schema: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns what calls the new operator through the gate alone: past autograd, autocast and modes."""
+    library = torch._C._dispatch_library("FRAGMENT", namespace, "")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    library.define(name + schema)
+    implement_for_good(namespace, name, kernel)
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
+    return partial(getattr(getattr(torch.ops, namespace), name).default.redispatch, keys)
+
+
 @contextmanager
 def overriding_kernel(name: str, key: str, guard: Callable[..., Any]) -> Iterator[None]:
     """`guard` receives the `aten` operator's present kernel for that dispatch key, and then its arguments."""
@@ -237,6 +247,35 @@ def never_compile(*functions: Callable[..., Any], nor_callees: bool = True) -> N
 def graph_of(region: Any) -> torch.fx.Graph | None:
     """What Inductor compiled into this `CompiledFxGraph`, if it has kept that."""
     return getattr(getattr(region, "_original_gm", None), "graph", None)
+
+
+def generated_modules(region: Any) -> list[ModuleType]:
+    """Those that Inductor has loaded from this `CompiledFxGraph`'s code."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return [module for module in PyCodeCache.modules if module.key == region.cache_key]
+
+
+def triton_inputs(kernel: Any) -> set[int]:
+    """The positions of the arguments that one of Inductor's own Triton kernels only reads."""
+    facts = kernel.inductor_meta
+    if "mutated_arg_names" not in facts or "declared_constexpr_names" in facts:  # it is the user's own
+        return set()
+    names = enumerate(kernel.triton_meta["signature"])
+    return {at for at, name in names if name.startswith("in_ptr") and name not in facts["mutated_arg_names"]}
+
+
+Pool = tuple[int, tuple[int, int]]  # the index of its device, and its id
+
+
+def leave_pool(pool: Pool) -> None:
+    """Its memory stays, since `torch.cuda.use_mem_pool` has not released it."""
+    torch._C._cuda_endAllocateToPool(*pool)
+
+
+def enter_pool_again(pool: Pool) -> None:
+    torch._C._cuda_beginAllocateCurrentThreadToPool(*pool)
+    torch._C._cuda_releasePool(*pool)  # which takes back the use that entering has counted
 
 
 def in_backward() -> bool:

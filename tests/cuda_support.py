@@ -134,7 +134,7 @@ class Allocator(L.Callback):
         torch.cuda.reset_peak_memory_stats()  # but not the flushes, by which teraio knows to rebuild the pool
 
 
-def compare_on_gpu(make_model, data=None, *, options=(), callbacks=tuple, steady=2, ooms=0, **settings):
+def compare_on_gpu(make_model, data=None, *, options=(), callbacks=tuple, steady=2, **settings):
     """Same bits; no OOM; the budget held; and in the last `steady` batches, no flush and most of it used."""
     options, counters = OPTIONS | dict(options), []
 
@@ -147,7 +147,7 @@ def compare_on_gpu(make_model, data=None, *, options=(), callbacks=tuple, steady
     watch = compare(scenario, **options)
     stock, ours, budget = counters[0].batches, counters[1].batches, options["memory_budget"]
     assert max(batch.allocated for batch in stock) > budget
-    assert sum(batch.ooms for batch in ours) <= ooms, ours
+    assert not any(batch.ooms for batch in ours), ours
     for batch in ours[len(ours) - steady :]:
         assert (
             batch.ooms == batch.flushes == 0 and 0.6 * budget < batch.allocated <= batch.reserved <= budget

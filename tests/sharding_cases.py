@@ -38,7 +38,7 @@ from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning import ConfigError
 from teraio_lightning.frontends.sharding import loading
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.shared import status
 from teraio_lightning.session import Session
 
 
@@ -417,7 +417,7 @@ def no_rank_holds_more_than_its_share():
     class Measuring(Model):
         def on_train_start(self):
             gc.collect()
-            self.seen.append(shared.peak_demand / sum(p.numel() * 4 for p in self.parameters()))
+            self.seen.append(status.peak_demand / sum(p.numel() * 4 for p in self.parameters()))
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)

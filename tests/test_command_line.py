@@ -14,8 +14,9 @@ from support import MIB, Model, batches
 from transformers import LlamaConfig
 
 from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy
-from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.config import Share
+from teraio_lightning.gate.shared import orders
+from teraio_lightning.memory.residency import Residency
 from teraio_lightning.tools import cli, doctor
 
 
@@ -66,12 +67,12 @@ def test_doctor(teraio, monkeypatch):
 
 
 def test_doctor_notices_other_bits(teraio, monkeypatch):
-    def damage(storage, start, address, length):
-        download(None, storage, start, address, length)
-        ctypes.memset(address, 0, 4)
+    def damage(residency):
+        ctypes.memset(orders.host_address, 0, 1 << 20)
+        start_measuring(residency)
 
-    download = CpuDevice.download
-    monkeypatch.setattr(CpuDevice, "download", staticmethod(damage))
+    start_measuring = Residency.start_measuring
+    monkeypatch.setattr(Residency, "start_measuring", damage)  # as each step begins
     monkeypatch.setenv("TERAIO_OFFLOAD_DIRS", "none")
     assert "through RAM: OTHER BITS" in teraio("doctor", status=1)
 

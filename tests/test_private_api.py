@@ -124,6 +124,8 @@ def test_every_patch_has_its_target_and_is_undone(name):
                 found.append(inspect.getattr_static(owner, attribute, None))
         return found
 
+    if name == "cuda_setting" and not torch.backends.cuda.is_built():
+        pytest.skip("tests/gpu/test_cuda_training.py has this one")
     before = values()
     with patched(name, lambda original, *args, **kwargs: original(*args, **kwargs)):
         assert before[0] is not None and values()[0] is not before[0]

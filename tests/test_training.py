@@ -301,7 +301,7 @@ def test_the_model_is_whole_after_fit_and_trains_on():
 def test_host_tier_and_two_drives():
     watch = compare(lambda side: side.fit(Model()), host_memory="1MiB", offload_dirs=["ssd-a", "ssd-b"])
     store = watch.session.store
-    assert store.traffic().host_read > MIB and store.host.extents.end <= MIB
+    assert watch.session.stats.traffic.host_read > MIB and store.host.taken <= MIB
     assert all(file.drive.size for file in store.files)
 
 

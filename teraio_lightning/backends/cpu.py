@@ -53,12 +53,6 @@ class CpuDevice(Device):
     def seconds_between(self, first: Any, second: Any) -> float:
         return float(second - first)
 
-    def rng_state(self) -> torch.Tensor:
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: torch.Tensor) -> None:
-        torch.set_rng_state(state)
-
     def start(self, budget: int) -> None:
         self._untracked = _anonymous_memory()
 

@@ -2,9 +2,9 @@
 
 Ordering. The host runs ahead of the GPU, so every transfer first waits for the work that was queued when it
 was issued. That puts a write after the storage's last use, and a read after the kernels that had the
-allocator's block before. Copies to and from the host tier do so on two streams of their own, and the compute
-streams wait for one before its memory is freed or used: the host never does. Transfers to a drive wait on
-their I/O thread, and are complete on the host before their memory is freed or used.
+allocator's block before. The gate queues copies to and from the host tier on two streams of their own, and
+the compute streams wait for one before its memory is freed or used: the host never does. Transfers to a drive
+wait on their I/O thread, and are complete on the host before their memory is freed or used.
 
 Side streams. With one stream, the allocator's reuse is safe by itself. Once operators have run on a
 second one (FSDP, a user's own), fences cover all of them. Memory that teraio allocates or frees for a
@@ -14,11 +14,9 @@ storage that a side stream has used is recorded on all of them, since their owne
 from __future__ import annotations
 
 import errno
-import itertools
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +25,7 @@ from teraio_lightning import libc
 from teraio_lightning.backends import cuda_runtime
 from teraio_lightning.backends.cuda_allocator import FRAGMENTATION, CachingAllocator
 from teraio_lightning.backends.device import Device, Fence, Piece
+from teraio_lightning.gate.library import native
 from teraio_lightning.torch_private import (
     Storage,
     address_of,
@@ -52,13 +51,13 @@ class CudaDevice(Device):
     chunk_size = 16 * MIB
     runs_ahead = True
     reads_host = False
+    _shares_streams = False
 
     def __init__(self, device: torch.device) -> None:
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self.torch_device = torch.device("cuda", self._index)
         self._main_stream = torch.cuda.current_stream(self._index)
         self._main_id = current_cuda_stream_id(self._index)
-        self.main_stream_id = self._main_stream.stream_id
         self._streams = {self._main_id: self._main_stream}
         self._io = threading.local()
         self._uploads, self._downloads = self._new_stream(), self._new_stream()
@@ -71,6 +70,11 @@ class CudaDevice(Device):
         free, total = torch.cuda.mem_get_info(self._index)
         allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
         return min(free + torch.cuda.memory_reserved(self._index), allowed)
+
+    def share_streams(self) -> None:
+        self._shares_streams = True
+        for stream in (self._uploads, self._downloads, *self._streams.values()):  # `Track` in gate/link.h
+            native.add_stream(stream.stream_id, stream.cuda_stream)
 
     def start(self, budget: int) -> None:
         self.allocator = CachingAllocator(self._index, self._main_stream, budget)
@@ -94,19 +98,14 @@ class CudaDevice(Device):
             stream = torch.cuda.current_stream(self._index)
             for known in self._streams.values():  # its owner cannot know of our copies
                 stream.wait_stream(known)
+            if self._shares_streams:
+                native.add_stream(stream.stream_id, stream.cuda_stream)
             self._streams[identity] = stream
         return identity != self._main_id
 
     def streams(self) -> Iterable[torch.cuda.Stream]:
         self.is_on_side_stream()
         return self._streams.values()
-
-    def copy(self, target: Storage, source: Storage) -> None:
-        target.copy_(source)
-        current = self._current_stream()
-        for other in self.streams():
-            if other != current:
-                other.wait_stream(current)
 
     def fence(self) -> Fence:
         events = [stream.record_event(torch.cuda.Event(blocking=True)) for stream in self.streams()]
@@ -131,27 +130,9 @@ class CudaDevice(Device):
         self._io_stream().synchronize()
         return memory
 
-    def record_streams(self, storage: Storage) -> None:
-        tensor = bytes_of(storage)
-        for stream in self._streams.values():
-            tensor.record_stream(stream)
-
     def join_streams(self) -> None:
-        for stream, other in itertools.permutations(self.streams(), 2):
-            stream.wait_stream(other)
-
-    def on_main_stream(self) -> AbstractContextManager[None]:
-        has_others = self.is_on_side_stream() or len(self._streams) > 1
-        return self._between_joins() if has_others else nullcontext()
-
-    @contextmanager
-    def _between_joins(self) -> Iterator[None]:
-        self.join_streams()
-        try:
-            with torch.cuda.stream(self._main_stream):
-                yield
-        finally:
-            self.join_streams()
+        self.is_on_side_stream()
+        native.join_streams()
 
     def io_stream_handle(self) -> int:
         """The calling I/O thread's own stream, for libraries that take one."""
@@ -254,21 +235,10 @@ class CudaDevice(Device):
             self._before_spin.record(self._current_stream())
             spin(_SPIN_CYCLES)
 
-    def host_times(self, stamps: Iterable[Any]) -> list[float | None]:
-        (last := self.stamp()).synchronize()
-        now = time.perf_counter()
-        return [now - s.elapsed_time(last) / 1000 if s.query() else None for s in stamps]
-
     def seconds_between(self, first: Any, second: Any) -> float:
         first.synchronize()
         second.synchronize()
         return max(float(first.elapsed_time(second)), 0.0) / 1000
-
-    def rng_state(self) -> torch.Tensor:
-        return torch.cuda.get_rng_state(self._index)
-
-    def set_rng_state(self, state: torch.Tensor) -> None:
-        torch.cuda.set_rng_state(state, self._index)
 
 
 def _device_bytes(storage: Storage, start: int, length: int) -> torch.Tensor:

@@ -18,7 +18,6 @@ from teraio_lightning.torch_private import allocator_settings, new_storage, set_
 from teraio_lightning.units import MIB
 
 FRAGMENTATION = 0.04  # of the budget, left free so that compaction has somewhere to move blocks
-LARGEST_SMALL_BLOCK = MIB
 ALIGNMENT = 512
 
 _PAGE = 20 * MIB  # by which an expandable segment of large blocks grows
@@ -31,12 +30,7 @@ _PLACEMENT_SETTINGS = ("max_split_size_mb", "roundup_power2_divisions")
 class AllocatorStats(NamedTuple):
     """The allocator's own counters."""
 
-    active: int = 0  # in use, or freed but awaiting a stream that it was recorded on
-    peak: int = 0
-    ever_allocated: int = 0
-    ever_freed: int = 0
     reserved: int = 0
-    large_free: int = 0
     ooms: int = 0
     flushes: int = 0
 
@@ -64,8 +58,8 @@ class CachingAllocator:
         fraction = min(budget / total, self._previous_fraction)
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(fraction, index)
-        self._budget, self._cap = budget, int(fraction * total)
-        self._reachable = self._cap
+        self._budget, self.cap = budget, int(fraction * total)
+        self._reachable = self.cap
         self._most_small = self._most_on_side_streams = 0
         self._old_peak = self._raw_stats()["reserved_bytes"]["small_pool"]["peak"]  # from before training
         self.check_free_memory()
@@ -116,7 +110,7 @@ class CachingAllocator:
     def check_free_memory(self) -> None:
         """Other processes and libraries may have taken some of the budget, or given it back."""
         free, _ = torch.cuda.mem_get_info(self._index)
-        self._reachable = min(self._cap, free + self.stats().reserved)
+        self._reachable = min(self.cap, free + self.stats().reserved)
 
     def lost(self) -> int:
         """What other programs have taken since training began, if that is more than a little."""
@@ -125,16 +119,8 @@ class CachingAllocator:
 
     def stats(self) -> AllocatorStats:
         stats = self._raw_stats()
-        allocated, active, reserved = (stats[f"{kind}_bytes"] for kind in ("allocated", "active", "reserved"))
         return AllocatorStats(
-            active["all"]["current"],
-            allocated["all"]["peak"],
-            allocated["all"]["allocated"],
-            allocated["all"]["freed"],
-            reserved["all"]["current"],
-            reserved["large_pool"]["current"] - active["large_pool"]["current"],
-            stats["num_ooms"],
-            stats["num_alloc_retries"],
+            stats["reserved_bytes"]["all"]["current"], stats["num_ooms"], stats["num_alloc_retries"]
         )
 
     def overhead(self, tracked: int) -> int:
@@ -178,7 +164,7 @@ class CachingAllocator:
             try:
                 pages.append(new_storage(_PAGE, torch.device("cuda", self._index)))
             except torch.OutOfMemoryError:  # the driver keeps the last of what it reports as free
-                self._cap = self._reachable = self._reachable - 4 * _PAGE
+                self.cap = self._reachable = self._reachable - 4 * _PAGE
                 break
         return bool(pages)
 

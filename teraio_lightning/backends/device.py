@@ -4,32 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from teraio_lightning.backends.cuda_allocator import CachingAllocator
 from teraio_lightning.libc import Mapping
-from teraio_lightning.torch_private import Storage, new_storage, storage_at
-from teraio_lightning.units import round_up
+from teraio_lightning.torch_private import Storage, new_storage
 
 # Blocks the calling thread until the device has finished what was queued when the fence was made.
 Fence = Callable[[], None]
 # Where in a storage, at which address of registered host memory, and how many bytes.
 Piece = tuple[int, int, int]
 _Result = TypeVar("_Result")
-
-# No machine maps these, so a stray kernel faults instead of reading another tensor.
-_UNMAPPED_START, _UNMAPPED_SPAN = 1 << 60, 1 << 60
-_unmapped_bytes = 0
-
-
-def unmapped_address(size: int) -> int:
-    """The start of a range that faults, and that is not given out again for an exbibyte."""
-    global _unmapped_bytes
-    start, _unmapped_bytes = _unmapped_bytes, _unmapped_bytes + round_up(size + 1, 4096)
-    return _UNMAPPED_START + start % _UNMAPPED_SPAN
 
 
 class Device(ABC):
@@ -42,7 +29,6 @@ class Device(ABC):
     runs_ahead: bool
     # Whether kernels can read host memory, so that an evicted storage can point at its copy.
     reads_host: bool
-    main_stream_id = 0  # of the stream that training computes on
     # Holds the budget between `start` and `stop`, on a device whose allocator can.
     allocator: CachingAllocator | None = None
 
@@ -71,14 +57,9 @@ class Device(ABC):
     @abstractmethod
     def seconds_between(self, first: Any, second: Any) -> float: ...
 
-    @abstractmethod
-    def rng_state(self) -> torch.Tensor: ...
-
-    @abstractmethod
-    def set_rng_state(self, state: torch.Tensor) -> None: ...
-
     def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
-        """Copies after all work so far. Returns stamps from before and after the copies."""
+        """For teraio's own measurements and flags. Copies after all work so far, and returns
+        stamps from before and after the copies."""
         first = self.stamp()
         for piece in pieces:
             (self.download if to_host else self.upload)(storage, *piece)
@@ -98,41 +79,17 @@ class Device(ABC):
         """Sees to it that the device is still busy when the next kernel and its stamps have been queued."""
         return
 
-    def host_times(self, stamps: Iterable[Any]) -> list[float | None]:
-        """Waits for the compute stream. Returns each stamp as a `perf_counter`, or None if it lies ahead."""
-        return list(stamps)
-
     def allocate(self, size: int) -> Storage:
         """Memory that belongs to the stream that training computes on."""
         return new_storage(size, self.torch_device)
-
-    def placeholder(self, size: int) -> Storage:
-        """Takes the place of absent memory. It has the full size, so views can still be taken."""
-        return storage_at(unmapped_address(size), self.torch_device, size)
-
-    def record_streams(self, storage: Storage) -> None:
-        """Once freed, the memory is not reused before every stream has done what it was given."""
-        return
 
     def join_streams(self) -> None:
         """Whatever any stream is given from now on runs after all that any has been given so far."""
         return
 
-    def on_main_stream(self) -> AbstractContextManager[None]:
-        """The work inside runs on the main stream, between two calls of `join_streams`."""
-        return nullcontext()
-
     def is_on_side_stream(self) -> bool:
         """Called before each operator, on devices that run ahead."""
         return False
-
-    def streams(self) -> Iterable[Any]:
-        """All that operators have run on."""
-        return (None,)
-
-    def copy(self, target: Storage, source: Storage) -> None:
-        """Within the device, ahead of whatever any stream is given afterwards."""
-        target.copy_(source)
 
     def run_small(self, work: Callable[[], _Result]) -> _Result:
         """Runs kernels of teraio's own that allocate a few kilobytes, at a point where nothing can leave."""
@@ -141,6 +98,10 @@ class Device(ABC):
     def register(self, memory: Mapping, start: int, size: int) -> Callable[[], None]:
         """Prepares host memory for `download` and `upload`; the result undoes that. Raises OSError."""
         return lambda: None
+
+    def share_streams(self) -> None:
+        """Tells the gate of the streams, and from now on of each new one."""
+        return
 
     def start(self, budget: int) -> None:
         """Called before the first operator."""

@@ -64,7 +64,6 @@ class Drive:
     def take(self, size: int) -> int:
         """Reserves file space, so that a full disk shows here and not halfway through a write."""
         offset = self.extents.take(size)
-        assert offset is not None
         if self.extents.end > self.size:
             grown = round_up(self.extents.end, _GROWTH)
             try:

@@ -1,4 +1,4 @@
-"""Hands out and takes back ranges of a file or an arena."""
+"""Hands out and takes back ranges of a file."""
 
 from __future__ import annotations
 
@@ -22,26 +22,21 @@ def gaps(ranges: Iterable[tuple[int, int]], size: int) -> Iterator[tuple[int, in
 class Extents:
     """Best fit in whole pages. Neighbouring free ranges merge, so space is reused as sizes change."""
 
-    def __init__(self, capacity: float = float("inf")) -> None:
+    def __init__(self) -> None:
         self.end = 0
-        self.capacity = capacity  # if it is lowered, ranges beyond it are no longer handed out
         self._by_length: list[tuple[int, int]] = []
         self._length_at: dict[int, int] = {}
         self._start_before: dict[int, int] = {}
 
-    def take(self, size: int) -> int | None:
-        """The start of a free range, or None when the capacity has none."""
+    def take(self, size: int) -> int:
+        """The start of a free range."""
         size = round_up(size, PAGE)
-        for index in range(bisect_left(self._by_length, (size, 0)), len(self._by_length)):
+        if (index := bisect_left(self._by_length, (size, 0))) < len(self._by_length):
             length, start = self._by_length[index]
-            if start + size > self.capacity:
-                continue
             self._remove(start)
             if length > size:
                 self._add(start + size, length - size)
             return start
-        if self.end + size > self.capacity:
-            return None
         self.end += size
         return self.end - size
 

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from statistics import median
 from threading import Thread
-from typing import Any
 
 from teraio_lightning import libc
 from teraio_lightning.backends import Device
 from teraio_lightning.backends.calibration import Speed
-from teraio_lightning.backends.extents import PAGE, Extents, gaps
-from teraio_lightning.backends.io_threads import Chunk
-from teraio_lightning.backends.transfer import Transfer
+from teraio_lightning.backends.extents import PAGE, gaps
 from teraio_lightning.backends.workers import Jobs, start_worker
 from teraio_lightning.errors import ConfigError
+from teraio_lightning.gate.library import native
 from teraio_lightning.libc import Mapping
-from teraio_lightning.torch_private import Storage
 from teraio_lightning.units import MIB, format_size, round_up
 
 _SLAB = 64 * MIB  # pinned at a time, since the driver holds up kernel launches meanwhile
@@ -30,37 +27,15 @@ _USABLE, _AMPLE = 0.97, 0.8  # of the capacity
 _MEASURED_COPIES = 4  # in a row
 
 
-class StreamTransfer(Transfer):
-    """Owns the event that follows a copy to or from pinned memory."""
-
-    on_stream, _ended = True, False
-
-    def __init__(self, device: Device, done: Any, owner: Any) -> None:
-        self._device, self._done, self.owner = device, done, owner
-
-    def has_ended(self) -> bool:
-        self._ended = self._ended or self._device.has_passed(self._done)
-        return self._ended
-
-    def wait(self) -> None:
-        for stream in () if self._ended else self._device.streams():
-            stream.wait_event(self._done)
-
-    def expedite(self) -> None:
-        """A stream keeps its order."""
-
-    def cancel(self) -> bool:
-        self.wait()
-        return True
-
-
 class HostArena:
-    """Owns one range of RAM. A thread of its own pins that slab by slab, a little ahead of its use."""
+    """Owns one range of RAM. A thread of its own pins that slab by slab, a little ahead of its use.
+
+    The gate hands out its room, and copies to and from it (gate/link.h).
+    """
 
     def __init__(self, capacity: int, device: Device) -> None:
-        self.largest = capacity  # `capacity` is less while the system is short of RAM
-        self.extents = Extents(capacity)
-        self._device = device
+        self.largest = self.capacity = capacity  # the second is less while the system is short of RAM
+        self._device, self.slab_size = device, _SLAB
         try:
             self.memory = Mapping(round_up(capacity + 1, PAGE))
         except (OSError, OverflowError):
@@ -75,26 +50,22 @@ class HostArena:
         self.is_partly_unpinned = False
 
     @property
-    def capacity(self) -> int:
-        return int(self.extents.capacity)
-
-    @property
     def usable(self) -> int:
         """What a plan may count on, since the arena fragments."""
         return int(self.capacity * _USABLE)
 
     @property
     def is_ample(self) -> bool:
-        return self.extents.end < self.capacity * _AMPLE
+        return bool(native.end_of_copies() < self.capacity * _AMPLE)
 
     @property
     def taken(self) -> int:
         """From the system, whether in use or not."""
         return min(len(self._slabs) * _SLAB, self.largest)
 
-    def take(self, size: int) -> int | None:
-        offset = self.extents.take(size)
-        wanted = 0 if offset is None else min(self.extents.end + _SLABS_AHEAD * _SLAB, self.capacity)
+    def page_lock(self, end: int) -> int:
+        """Returns once the tier can be used up to `end`, with how far it can."""
+        wanted = min(end + _SLABS_AHEAD * _SLAB, self.capacity)
         while (start := len(self._slabs) * _SLAB) < wanted:
             slab = Future[Callable[[], object]]()
             if self._may_pin:
@@ -103,20 +74,12 @@ class HostArena:
             else:
                 slab.set_result(tuple)
             self._slabs.append(slab)
-        return offset
-
-    def write(self, storage: Storage, chunk: Chunk) -> None:
-        for start, address, length in self.pieces(chunk):
-            self._device.download(storage, start, address, length)
-
-    def read(self, storage: Storage, chunk: Chunk) -> None:
-        for start, address, length in self.pieces(chunk):
-            if arrived := self._device.upload(storage, start, address, length):
-                arrived()
+        self._slabs[(end - 1) // _SLAB].result()  # the thread takes them in order
+        return round_up(end, _SLAB)
 
     def give_back(self) -> None:
         """Returns the slabs beyond the capacity and the last copy to the system."""
-        start = round_up(max(self.capacity, self.extents.end), _SLAB)
+        start = round_up(max(self.capacity, native.end_of_copies()), _SLAB)
         self._unpin_from(start)
         libc.discard(self.memory.address + start, max(self.largest - start, 0))
 
@@ -137,15 +100,6 @@ class HostArena:
         if memory := self.__dict__.pop("memory", None):
             for start, length in gaps(kept, self.largest):
                 libc.discard(memory.address + start, length)
-
-    def pieces(self, chunk: Chunk) -> Iterator[tuple[int, int, int]]:
-        """One copy cannot span two pinned ranges."""
-        offset, stop = chunk.offset, chunk.offset + chunk.length
-        while offset < stop:
-            self._slabs[offset // _SLAB].result()
-            length = min(round_up(offset + 1, _SLAB), stop) - offset
-            yield chunk.start + offset - chunk.offset, self.memory.address + offset, length
-            offset += length
 
     def _unpin_from(self, start: int) -> None:
         self._device.finish_copies()

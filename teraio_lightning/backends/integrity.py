@@ -28,7 +28,7 @@ from teraio_lightning.backends.copies import Copy
 from teraio_lightning.backends.device import Device
 from teraio_lightning.backends.extents import PAGE
 from teraio_lightning.errors import OffloadError
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.library import set_unverified
 from teraio_lightning.libc import Mapping
 from teraio_lightning.torch_private import Storage, address_of, bytes_of
 
@@ -75,6 +75,7 @@ class DeviceVerifier:
         self._verdict = Mapping(PAGE)  # where that flag is copied to
         self._copied: Any = None  # the stamp after the last such copy
         self._registered = ExitStack()
+        self._is_behind = False  # some read has not been judged yet
 
     def note(self, copy: Copy, storage: Storage) -> None:
         """Called as the storage starts to be written to a drive."""
@@ -84,7 +85,8 @@ class DeviceVerifier:
     def check(self, copy: Copy, storage: Storage) -> None:
         """Called once the copy has been read into the storage, before anything uses it."""
         if isinstance(copy.sums, torch.Tensor):
-            shared.unverified = True
+            set_unverified(True)
+            self._is_behind = True
             self._pending.append((copy.sums, self._device.run_small(partial(device_sums, storage))))
             self._device.join_streams()
             if len(self._pending) >= _MOST_PENDING:
@@ -92,14 +94,15 @@ class DeviceVerifier:
 
     def verify(self, *, wait: bool) -> None:
         """Raises if damage has been found. Without `wait`, the latest reads may be judged only next time."""
-        if not shared.unverified:
+        if not self._is_behind:
             return
         self._compare()
         if wait and self._copied:
             self._copied.synchronize()
         if self._verdict.view()[0]:
             raise OffloadError(DAMAGED)
-        shared.unverified = not wait
+        self._is_behind = not wait
+        set_unverified(not wait)
 
     def close(self) -> None:
         self._registered.close()

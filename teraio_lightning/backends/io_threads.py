@@ -15,7 +15,6 @@ from math import inf
 from typing import Any, NamedTuple
 
 from teraio_lightning.backends import Fence
-from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.backends.workers import Jobs, start_worker
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.torch_private import Storage, profiler_label
@@ -29,7 +28,7 @@ class Chunk(NamedTuple):
     """The part of a storage that one I/O call moves."""
 
     start: int  # within the storage
-    offset: int  # within the file or arena
+    offset: int  # within the file
     length: int
 
 
@@ -57,14 +56,19 @@ class Lane:
 
     def __init__(self, name: str, move: Mover, workers: int, throttle: Throttle | None = None) -> None:
         self.name, self.move, self.workers, self.throttle = name, move, workers, throttle
-        self.queue: list[tuple[float, int, ThreadedTransfer, deque[Chunk]]] = []
+        self.queue: list[tuple[float, int, Transfer, deque[Chunk]]] = []
         self.wakeups: Jobs = queue.SimpleQueue()  # holds the GIL less than a semaphore
         self.landings: Jobs = queue.SimpleQueue()
         self.moved = 0
 
 
-class ThreadedTransfer(Transfer):
-    """Owns the chunks that are left. It holds the storage weakly, so a tensor that dies is not written."""
+class Transfer:
+    """A storage on its way to or from a drive. Its memory stays untouched until `wait` or `cancel`.
+
+    The transfer holds the storage weakly, so a tensor that dies is not written.
+    """
+
+    error: BaseException | None = None
 
     def __init__(
         self,
@@ -87,9 +91,11 @@ class ThreadedTransfer(Transfer):
         self._threads.wait_until(lambda: not self.remaining)
 
     def expedite(self) -> None:
+        """Lets it overtake other transfers."""
         self._threads.submit(self, -inf)
 
     def cancel(self) -> bool:
+        """Like `wait`, but it skips what has not begun. Returns whether the transfer succeeded."""
         return self._threads.cancel(self)
 
 
@@ -109,7 +115,7 @@ class IoThreads:
         self._hangs = 0  # after the first, which may be of writes alone, reads still get their time
         self.log: list[tuple[str, float, float, int]] | None = None  # lane, start, end and length of chunks
 
-    def submit(self, transfer: ThreadedTransfer, priority: float) -> None:
+    def submit(self, transfer: Transfer, priority: float) -> None:
         """Lower priorities go first. Submitting again with a lower one makes a transfer overtake."""
         for lane, chunks in transfer.parts:
             with self._changed:
@@ -131,7 +137,7 @@ class IoThreads:
             if not self._changed.wait_for(lambda: not self._moving, 0 if self.hung else HANG_SECONDS):
                 self.hung = True
 
-    def cancel(self, transfer: ThreadedTransfer) -> bool:
+    def cancel(self, transfer: Transfer) -> bool:
         """Afterwards no thread touches the transfer, unless `hung`."""
         with self._changed:
             succeeded = not (transfer.remaining or transfer.error or transfer.cancelled)
@@ -223,7 +229,7 @@ class IoThreads:
     def _end_chunk(
         self,
         lane: Lane,
-        transfer: ThreadedTransfer,
+        transfer: Transfer,
         chunk: Chunk,
         moving: bool,
         held: list[Storage],

@@ -1,8 +1,8 @@
-"""The tiers behind one interface: reserve a copy, write it, read it, release it."""
+"""The drives behind one interface: reserve a copy, write it, read it, release it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from operator import truediv
@@ -17,10 +17,9 @@ from teraio_lightning.backends.copies import HOST, Copy, Piece
 from teraio_lightning.backends.drive import Drive
 from teraio_lightning.backends.extents import PAGE
 from teraio_lightning.backends.forks import Forks
-from teraio_lightning.backends.host import HostArena, StreamTransfer
-from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, ThreadedTransfer, Throttle
+from teraio_lightning.backends.host import HostArena
+from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, Throttle, Transfer
 from teraio_lightning.backends.staged import StagedFile
-from teraio_lightning.backends.transfer import Transfer
 from teraio_lightning.config import Backend
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.libc import Mapping
@@ -50,7 +49,7 @@ class Traffic(NamedTuple):
 
 
 class Store:
-    """Owns one rank's offload files and host arena, and the lanes to and from each."""
+    """Owns one rank's offload files and host arena, and the lanes to and from each file."""
 
     def __init__(
         self,
@@ -69,7 +68,6 @@ class Store:
         self._on_calibration, self._checksums = on_calibration, checksums
         self.verifier, self.forks = integrity.DeviceVerifier(device), Forks()
         self.threads = IoThreads()
-        self.stamped: list[tuple[str, Any, Any, int]] | None = None  # like `threads.log`, in device stamps
         self.host = HostArena(host_memory, device)
         self.files: list[OffloadFile] = []
         self.paths: list[str] = []  # for each directory, the path that its bytes take
@@ -87,8 +85,6 @@ class Store:
         workers = 4 if device.runs_ahead else 2
         self._reads = [Lane("SSD read", file.read, workers, reading) for file in self.files]
         self._writes = [Lane("SSD write", file.write, workers, writing) for file in self.files]
-        self._reads.append(Lane("host read", self.host.read, workers // 2))
-        self._writes.append(Lane("host write", self.host.write, workers // 2))
         self._assigned = [0] * len(self.files)
         self._reserved: set[Copy] = set()
         self._lent: list[Copy] = []  # released, but a forked child may still read them
@@ -142,23 +138,23 @@ class Store:
         return sum(_device_of(other) == _device_of(drive.directory) for other in self._all_directories)
 
     def traffic(self) -> Traffic:
-        read, written = ([lane.moved for lane in lanes] for lanes in (self._reads, self._writes))
-        return Traffic(sum(read[:HOST]), sum(written[:HOST]), read[HOST], written[HOST])
+        """To and from the drives. `Residency.traffic` adds the host tier's."""
+        read, written = (sum(lane.moved for lane in lanes) for lanes in (self._reads, self._writes))
+        return Traffic(read, written, 0, 0)
 
-    def reserve_host(self, size: int, *, in_pieces: bool = False) -> Copy | None:
-        """Pieces fit into a tier whose free ranges are each too short. Only a GPU can use such a copy."""
-        if self.device.runs_ahead and self.host.capacity and not self.host.taken:
+    def page_lock(self, end: int) -> int:
+        """See `HostArena.page_lock`. The drives' buffers go first, in case the driver locks only so much."""
+        if self.device.runs_ahead and not self.host.taken:
             for file in self.files:
                 if isinstance(file, StagedFile):
                     file.prepare()
-        step = self.device.chunk_size if in_pieces else size
-        self._reserved.add(copy := Copy([]))
-        for start in range(0, size, step):
-            length = min(step, size - start)
-            if (offset := self.host.take(length)) is None:
-                self.release(copy)
-                return None
-            copy.pieces.append(Piece(HOST, start, offset, length))
+        return self.host.page_lock(end)
+
+    def keep_in_host(self, ranges: Iterable[tuple[int, int]]) -> Copy:
+        """Makes a permanent copy of these starts and lengths of the host tier."""
+        self._reserved.add(copy := Copy([], permanent=True))
+        for offset, length in ranges:
+            copy.pieces.append(Piece(HOST, copy.size, offset, length))
         return copy
 
     def reserve_ssd(self, size: int) -> Copy:
@@ -191,13 +187,12 @@ class Store:
         return [(medium, length) for medium, length in enumerate([*lengths, size - sum(lengths)]) if length]
 
     def release(self, copy: Copy) -> None:
-        if copy.pieces and not copy.in_host and self.forks.may_read(copy):
+        if copy.pieces and self.forks.may_read(copy):
             self._lent.append(copy)
         elif copy in self._reserved and not copy.permanent:
             self._reserved.remove(copy)
             for piece in copy.pieces:
-                medium = self.host if piece.medium == HOST else self.files[piece.medium].drive
-                medium.extents.give_back(piece.offset, piece.length)
+                self.files[piece.medium].drive.extents.give_back(piece.offset, piece.length)
 
     def cancel_transfers(self) -> None:
         self.threads.cancel_all()
@@ -208,7 +203,6 @@ class Store:
         others = [copy for copy in self._reserved if copy not in copies]
         self._lent = [copy for copy in others if copy.permanent or self.forks.may_read(copy)]
         self._reserved = self._reserved.difference(others).union(self._lent)
-        self.host.extents.keep_only(self._ranges(HOST))
         for medium, file in enumerate(self.files):
             file.drive.extents.keep_only(self._ranges(medium))
 
@@ -219,7 +213,7 @@ class Store:
         self, storage: Callable[[], Storage | None], copy: Copy, priority: float, owner: Any
     ) -> Transfer:
         finish = None
-        if self._checksums and not copy.in_host:
+        if self._checksums:
             if self.device.reads_host:
                 finish = partial(integrity.note_on_host, copy)
             elif (alive := storage()) is not None:
@@ -243,27 +237,14 @@ class Store:
         owner: Any,
         finish: Callable[[Storage], None] | None,
     ) -> Transfer:
-        if copy.in_host and self.device.runs_ahead:
-            return self._queue(lanes[HOST], storage(), copy, owner)
         parts = [(lanes[piece.medium], self._chunks(piece)) for piece in copy.pieces]
         with profiler_label(f"teraio: start {parts[0][0].name}"):
-            transfer = ThreadedTransfer(self.threads, storage, self.device.fence(), parts, owner, finish)
+            transfer = Transfer(self.threads, storage, self.device.fence(), parts, owner, finish)
             self.threads.submit(transfer, priority)
         return transfer
 
-    def _queue(self, lane: Lane, storage: Storage | None, copy: Copy, owner: Any) -> Transfer:
-        assert storage is not None
-        with profiler_label(f"teraio: start {lane.name}"):
-            pieces = (part for piece in copy.pieces for part in self.host.pieces(Chunk(*piece[1:])))
-            first, last = self.device.queue_copies(storage, pieces, to_host=lane is self._writes[HOST])
-        lane.moved += (size := copy.size)
-        if self.stamped is not None:
-            self.stamped.append((lane.name, first, last, size))
-        return StreamTransfer(self.device, last, owner)
-
     def _chunks(self, piece: Piece) -> list[Chunk]:
-        medium, start, offset, length = piece
-        step = self.device.chunk_size if medium == HOST else self._chunk_size
+        (_, start, offset, length), step = piece, self._chunk_size
         return [Chunk(start + at, offset + at, min(step, length - at)) for at in range(0, length, step)]
 
     def map(self, copy: Copy) -> Storage:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -30,6 +31,10 @@ SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-Wall")
 _HASH_SIZE = hashlib.sha256().digest_size
+_ALLOCATOR_BEGINS = (
+    r"class CUDAAllocator : public DeviceAllocator { public: virtual void\* raw_alloc\(size_t \w+\) = 0; "
+    r"virtual void\* raw_alloc_with_stream\(size_t \w+, cudaStream_t \w+\) = 0;"
+)
 _HOW_TO_INSTALL = (
     "Install g++ 10 or later with `sudo apt install g++` (Debian, Ubuntu, WSL), `sudo dnf install gcc-c++` "
     "(Fedora) or `conda install -c conda-forge cxx-compiler`, or name another compiler in CXX."
@@ -72,6 +77,7 @@ def build(target: Path, flags: Sequence[str] = ()) -> Path:
         raise ConfigError(
             f"teraio needs a C++ compiler once, and there is no {compiler[0]}. {_HOW_TO_INSTALL}"
         )
+    _check_the_allocators_interface()
     print(f"teraio: compiling the gate for PyTorch {torch.__version__}, once", file=sys.stderr, flush=True)
     partial = target.with_suffix(".partial")
     command = [*compiler, *_FLAGS, *flags, f"-isystem{_TORCH}/include", f"{SOURCES}/gate.cpp", f"-o{partial}"]
@@ -90,6 +96,16 @@ def build(target: Path, flags: Sequence[str] = ()) -> Path:
         raise ConfigError(
             f"Cannot write {target}: {error.strerror}. Make room there, or remove it."
         ) from None
+
+
+def _check_the_allocators_interface() -> None:
+    """allocation.h declares the first two functions of `CUDAAllocator`, whose own header needs CUDA's."""
+    header = (_TORCH / "include/c10/cuda/CUDACachingAllocator.h").read_text()
+    if not re.search(_ALLOCATOR_BEGINS, " ".join(re.sub("//.*", "", header).split())):
+        raise ConfigError(
+            f"The CUDA allocator of PyTorch {torch.__version__} has an interface that teraio does not know. "
+            "Upgrade teraio, or use an earlier PyTorch."
+        )
 
 
 if __name__ == "__main__":

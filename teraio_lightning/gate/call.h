@@ -1,18 +1,8 @@
 // One call of an operator, from its operands to its results. This is the hot path: an operator that
-// has its inputs and its room, and for which the plan has no action, never reaches Python.
+// follows the plan, or that needs none, never reaches Python.
 #pragma once
 
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-
-#include <chrono>
-#include <cstring>
-
-#include "registry.h"
-#include "wake.h"
-
-namespace torch::autograd {
-TORCH_API int get_current_graph_task_id();  // its header would double the time to build
-}
+#include "acquire.h"
 
 namespace teraio {
 
@@ -21,95 +11,69 @@ inline bool is_training_thread() {
   return thread.trains || torch::autograd::get_current_graph_task_id() != -1;
 }
 
-// Visits the storages under a tensor, a sparse tensor or a list of them.
-template <class Visit>
-void for_each_storage(const c10::IValue& value, Visit&& visit) {
-  if (value.isList())
-    for (const auto& item : value.toListRef()) for_each_storage(item, visit);
-  if (!value.isTensor()) return;
-  const at::Tensor& tensor = value.toTensor();
-  if (!tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-  if (tensor.has_storage()) return visit(tensor.storage().unsafeGetStorageImpl());
-  InRuntime in_runtime;
-  std::vector<at::Tensor> parts;
-  if (auto kind = tensor.layout(); kind == at::kSparse) {
-    parts = {tensor._indices(), tensor._values()};
-  } else if (kind == at::kSparseCsr || kind == at::kSparseBsr) {
-    parts = {tensor.crow_indices(), tensor.col_indices(), tensor.values()};
-  } else if (kind == at::kSparseCsc || kind == at::kSparseBsc) {
-    parts = {tensor.ccol_indices(), tensor.row_indices(), tensor.values()};
-  }
-  for (const auto& part : parts) visit(part.storage().unsafeGetStorageImpl());
-}
-
-// Adds up the time outside operators. Python cannot, since waking it takes longer than that time itself.
-class Stopwatch {
-  using Clock = std::chrono::steady_clock;
-  static inline Clock::time_point left_;
-
- public:
-  explicit Stopwatch(bool runs) : runs_(runs) {
-    if (runs_)
-      shared->host_nanoseconds += (Clock::now() - left_) / std::chrono::nanoseconds(1), left_ = Clock::now();
-  }
-  ~Stopwatch() {
-    if (runs_) left_ = Clock::now();
-  }
-
- private:
-  bool runs_;
-};
-
 class Call {
  public:
   static inline thread_local Call* current = nullptr;
 
-  Call(const c10::FunctionSchema& schema, const Facts& facts, torch::jit::Stack& stack)
-      : schema_(schema), facts_(facts), stack_(stack), first_(stack.size() - schema.arguments().size()) {}
+  Call(const c10::OperatorHandle& op, const Facts& facts, torch::jit::Stack& stack)
+      : op_(op), facts_(facts), stack_(stack), first_(stack.size() - op.schema().arguments().size()) {}
 
   ~Call() {
-    if (!holding_) return;  // or else the kernel has thrown
-    Lock lock;
-    release();
+    if (holding_) {  // so the kernel has thrown
+      Lock lock;
+      release([] {});
+    }
+    if (is_timed_) left_ = host_seconds();
   }
 
   template <class Kernel>
   void run(Kernel&& kernel) {
-    Stopwatch stopwatch(shared->recording && !thread.lock_depth && is_training_thread());
+    // Python cannot add up the time between operators, since waking it takes longer than that time itself.
+    if (is_timed_) status->host_nanoseconds += (host_seconds() - left_) * 1e9;
     std::optional<Scope> scope;
     {
       Lock lock;
-      if (!shared->enabled) return kernel();  // the session ended while this thread waited
+      if (!status->enabled) return kernel();  // the session ended while this thread waited
       find_operands();
-      shared->operators += flags_ & kTraced && !thread.answering;
-      if (python_may_answer() && wake(kAnswer, &facts_, flags_, addresses(inputs_)) & kAnswered) return;
-      if (!is_ready()) flags_ |= wake(kAcquire, &facts_, flags_, addresses(inputs_), addresses(written_));
-      position_ = flags_ & kTraced && shared->expected ? shared->position : -1;
+      if (is_answered()) return;
+      prepare();
       if (facts_.library) {  // its kernel is any code at all, so the gate goes on watching inside it
-        commit();
         scope.emplace();
         for (const Ref& entry : inputs_) scope->pin(*entry);
+        commit();
       } else {
         hold();
+        if (kept_ >= 0) recipe_ = recipes.capture(op_, arguments_, facts_, flags_, kept_);
       }
     }
-    if (facts_.library) {
-      kernel();
-    } else if (!(flags_ & kAnswered)) {
-      launch(kernel);
-    }
+    facts_.library ? kernel() : launch(kernel);
     Lock lock;
-    if (!shared->enabled) return;
-    release();
-    track_results();
-    if (!facts_.library) commit();
+    release([&] { status->enabled ? track_results() : void(); });
+    if (status->enabled && !facts_.library) commit();
   }
 
-  // What Python may ask for while it is awake: the arguments, or in kCommit the results.
-  c10::IValue values() const {
+  bool is_launched() const { return holding_ && facts_.builtin; }
+
+  // For Python, which runtime/call.py reads.
+  std::vector<int64_t> describe() const {
+    std::vector<int64_t> values{reinterpret_cast<int64_t>(&facts_), flags_, scratch_.peak,
+                                std::ssize(inputs_), std::ssize(written_)};
+    for (auto* entries : {&inputs_, &written_, &outputs_})
+      for (const Ref& entry : *entries)
+        values.push_back(reinterpret_cast<int64_t>(static_cast<Record*>(entry.get())));
+    return values;
+  }
+
+  c10::IValue values(bool results) const {
     c10::impl::GenericList list(c10::AnyType::get());
-    for (size_t at = first_; at < stack_.size(); ++at) list.push_back(stack_[at]);
+    for (const auto& value : results ? this->results() : c10::ArrayRef<c10::IValue>(arguments_))
+      list.push_back(value);
     return list;
+  }
+
+  void add_written(Entry& entry) {  // that the schema does not show
+    if (std::ranges::find(inputs_, entry.ref()) == inputs_.end()) inputs_.push_back(entry.ref());
+    written_.push_back(entry.ref());
   }
 
   void answer(const c10::IValue& results) {
@@ -126,14 +90,9 @@ class Call {
   }
 
  private:
-  using Refs = c10::SmallVector<Ref, 4>;
+  static inline double left_ = 0;  // when the last timed operator returned
 
-  static Addresses addresses(const Refs& entries) {
-    Addresses list;
-    for (const Ref& entry : entries)
-      list.push_back(reinterpret_cast<int64_t>(static_cast<Record*>(entry.get())));
-    return list;
-  }
+  c10::ArrayRef<c10::IValue> results() const { return c10::ArrayRef(stack_).slice(first_); }
 
   static bool names_host(const c10::IValue& argument, bool is_written) {
     if (argument.isDevice()) return argument.toDevice().is_cpu();
@@ -144,159 +103,138 @@ class Call {
   }
 
   void find_operands() {
-    flags_ = (is_training_thread() && thread.mode == kUser ? kTraced : 0) | (Scope::current ? kScoped : 0);
-    if (thread.mode == kReplay) flags_ = kReplayed;
     using Key = c10::DispatchKey;
-    if (!c10::impl::tls_is_dispatch_key_excluded(shared->device_kind == kCuda ? Key::AutocastCUDA
+    if (thread.mode == kUser) flags_ = (is_training_thread() ? kTraced : 0) | (Scope::current ? kScoped : 0);
+    if (!c10::impl::tls_is_dispatch_key_excluded(orders->device_kind == kCuda ? Key::AutocastCUDA
                                                                               : Key::AutocastCPU))
       flags_ |= kAutocast;
-    for (size_t at = 0; first_ + at < stack_.size(); ++at) {
-      const c10::IValue& value = stack_[first_ + at];
+    status->operators += flags_ & kTraced && !thread.splitting;
+    arguments_.assign(stack_.begin() + first_, stack_.end());  // which the kernel takes off the stack
+    for (size_t at = 0; at < arguments_.size(); ++at) {
+      const c10::IValue& value = arguments_[at];
       bool writes = facts_.written >> std::min<size_t>(at, 63) & 1;
-      if (facts_.copies && shared->unverified && names_host(value, writes)) flags_ |= kToHost;
+      if (facts_.copies && orders->unverified && names_host(value, writes)) flags_ |= kToHost;
       if (value.isStorage()) foreign_.push_back(value.toStorage().unsafeGetStorageImpl());
       if (facts_.shape_only) continue;
       for_each_storage(value, [&](c10::StorageImpl* storage) {
         Entry* entry = registry.find(storage);
         if (!entry) return flags_ |= kUntracked, foreign_.push_back(storage);
-        inputs_.push_back(Ref::reclaim_copy(entry)), given_ += entry->size;
+        inputs_.push_back(entry->ref()), given_ += entry->size;
         if (writes) written_.push_back(inputs_.back());
       });
     }
   }
 
-  // Python splits a large `foreach` operator into parts, and reuses autocast's copies of weights.
-  bool python_may_answer() const {
-    if (thread.answering || inputs_.empty()) return false;
-    if (facts_.per_tensor) return given_ > shared->slice_size && shared->resident >= shared->plentiful;
-    return facts_.is_cast && shared->casting && (flags_ & ~kAutocast) == kTraced && inputs_[0]->is_weight &&
-           inputs_[0]->offloadable;
+  // Python splits a large `foreach` operator into parts, and a weight's cast may be at hand.
+  bool is_answered() {
+    if (thread.splitting || inputs_.empty()) return false;
+    if (facts_.per_tensor)
+      return given_ > orders->slice_size && arguments_[0].isList() && arguments_[0].toListRef().size() > 1 &&
+             status->resident >= orders->plentiful && wake("split");
+    casts_a_weight_ = facts_.is_cast && orders->casting && (flags_ & ~kAutocast) == kTraced &&
+                      inputs_[0]->is_weight && Casts::narrows(arguments_, *inputs_[0]);
+    at::Tensor cast = casts_a_weight_ ? casts.reuse(arguments_, *inputs_[0]) : at::Tensor();
+    return cast.defined() && (stack_.resize(first_), stack_.emplace_back(cast), true);
   }
 
-  // The entry of the plan's table that this call matches, having moved the cursor past it.
-  const Expected* match() {
-    if (!shared->expected || !(flags_ & kTraced) || shared->cursor >= shared->length) return nullptr;
-    const Expected& expected = shared->expected[shared->cursor];
-    if (expected.number != facts_.number || expected.inputs != int64_t(inputs_.size())) return nullptr;
-    const int64_t* slot = shared->slots + expected.first_slot;
-    for (const Ref& entry : inputs_)
-      if (entry->slot != *slot++) return nullptr;
-    shared->position = shared->cursor++, shared->now = shared->base + shared->position, flags_ |= kMatched;
-    return &expected;
+  bool needs_python() const {
+    return facts_.wakes || orders->recording || orders->troubled || orders->in_pool || orders->simulated ||
+           flags_ & kToHost || !link.is_on_main_stream();
   }
 
-  bool is_ready() {
-    const Expected* expected = match();
-    if (facts_.wakes || shared->recording || shared->troubled || shared->passed >= 0 || flags_ & kToHost)
-      return false;
-    for (const Ref& entry : inputs_)
-      if (entry->state != kResident) return false;
-    for (const Ref& entry : written_)
-      if (entry->watched) return false;
-    if (shared->device_kind == kCuda) {
-      c10::Device device(c10::kCUDA, shared->device_index);
-      if (c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).id() != shared->main_stream)
-        return false;
-    }
-    if (flags_ & kReplayed) return has_room(shared->replay_room);
-    if (!expected) return shared->resident < shared->plentiful;
-    if (expected->wakes || given_ > expected->given || shared->now >= shared->wake_at) return false;
-    return has_room(expected->growth + expected->workspace);
-  }
-
-  static bool has_room(int64_t room) {
-    if (room > shared->until_check) return false;  // malloc may have to return its free pages first
-    auto fits = [&] {
-      return shared->resident + room <= shared->limit &&
-             (!shared->compacting || room <= std::max(shared->largest_free, kLargestSmallBlock));
-    };
-    return fits() || (registry.sweep(false), fits());
+  void prepare() {
+    bool is_planned = flags_ & kTraced && plan.is_followed();
+    if (is_planned && plan.match(facts_.number, inputs_)) flags_ |= kMatched;
+    bool is_alone = !needs_python() && (!is_planned || flags_ & kMatched);
+    if (is_alone) acquire(inputs_, written_, flags_, false);
+    if (!is_alone || orders->troubled) flags_ |= wake("acquire");
+    if (const Expected* expected = is_planned ? plan.running() : nullptr)
+      position_ = status->position, kept_ = expected->kept;
   }
 
   // Keeps the operands where they are while the lock is released.
   void hold() {
-    ++shared->clock, shared->launched += facts_.builtin, holding_ = true;
-    for (const Ref& entry : written_) ++entry->version;
-    for (const Ref& entry : inputs_) {
-      entry->last_use = shared->clock;
-      if (!entry->users++ && (entry->offloadable || entry->watched)) set_armed(entry->impl(), false);
-    }
+    status->launched += facts_.builtin, holding_ = true;
+    for (const Ref& entry : inputs_)
+      if (!entry->users++ && (entry->offloadable || entry->relied_on)) set_armed(entry->impl(), false);
   }
 
-  void release() {
+  template <class Track>
+  void release(Track&& track_results) {
     bool held = std::exchange(holding_, false);
-    shared->launched -= held && facts_.builtin;
-    for (const Ref& entry : inputs_) {
-      entry->users -= held;
-      if (!entry->buried && !entry->weak.expired()) registry.refresh(*entry), registry.arm(*entry);
-    }
+    status->launched -= held && facts_.builtin;
+    scratch_.end([&] {
+      int64_t before = status->ever_allocated;
+      for (const Ref& entry : inputs_)
+        if (entry->users -= held; !entry->buried && !entry->weak.expired()) registry.refresh(*entry);
+      return track_results(), status->ever_allocated - before;
+    });
   }
 
-  // On a GPU the allocator is capped at the budget, and may refuse. Python then frees more, or raises.
+  // A running kernel's operands cannot move, so they may leave malloc no room. As a last resort the kernel is
+  // then run once more, with its operands side by side. Python raises an error if that could change a result.
   template <class Kernel>
   void launch(Kernel&& kernel) {
-    Assigned<Mode> muted(thread.mode, kMuted);
-    if (shared->device_kind != kCuda) return kernel();
-    c10::SmallVector<c10::IValue, 8> arguments(stack_.begin() + first_, stack_.end());
-    while (true) {
+    at::Tensor random_state =
+        facts_.random && orders->device_kind == kCuda ? exchange_random_state() : at::Tensor();
+    for (int64_t attempt = 0; !(flags_ & kAnswered); ++attempt) {
       try {
-        return kernel();
-      } catch (const std::exception& error) {  // a kernel written in Python throws no c10::OutOfMemoryError
-        if (!std::strstr(error.what(), "CUDA out of memory")) throw;
+        Assigned<Mode> mode(thread.mode, kKernel);
+        Assigned<Scratch*> allocating(Scratch::current, &scratch_);
+        kernel();
+        if (!scratch_.refused || at::globalContext().benchmarkCuDNN()) return;
+      } catch (const std::exception&) {  // a kernel that is written in Python throws another type
+        if (!scratch_.refused) throw;
       }
-      stack_.resize(first_);
-      stack_.insert(stack_.end(), arguments.begin(), arguments.end());
+      stack_.resize(first_), stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
       Lock lock;
-      release();
-      flags_ |= wake(kRefused, &facts_, flags_, addresses(inputs_), addresses(written_));
+      int64_t wanted = scratch_.taken + std::exchange(scratch_.refused, 0);
+      release([] {});
+      if (random_state.defined()) exchange_random_state(random_state);
+      flags_ |= wake("refused", {}, {wanted, attempt});
       hold();
     }
   }
 
   // Storages from before the session, and those over other people's memory, stay their owner's business.
   void track_results() {
-    for (size_t at = first_; at < stack_.size(); ++at) {
-      for_each_storage(stack_[at], [&](c10::StorageImpl* storage) {
-        c10::Device device = storage->device();
-        bool here = shared->device_kind == kCpu ? device.is_cpu()
-                                                : device.is_cuda() && device.index() == shared->device_index;
+    for (const auto& result : results()) {
+      for_each_storage(result, [&](c10::StorageImpl* storage) {
+        bool here =
+            orders->device_kind == kCpu ? storage->device().is_cpu() : storage->device() == session_device();
         bool has_memory = address_of(storage) || !storage->sym_nbytes().maybe_as_int().value_or(1);
-        if (!here || !has_memory || !(storage->resizable() || shared->simulated) || registry.find(storage))
+        if (!here || !has_memory || !(storage->resizable() || orders->simulated) || registry.find(storage))
           return;
-        if (std::find(foreign_.begin(), foreign_.end(), storage) != foreign_.end()) return;
-        outputs_.push_back(Ref::reclaim_copy(registry.track(storage)));
-        if (flags_ & kScoped) Scope::current->pin(*outputs_.back());
+        if (std::ranges::find(foreign_, storage) != foreign_.end()) return;
+        outputs_.push_back(registry.track(storage)->ref());
+        if (flags_ & kScoped) Scope::current->pin_result(*outputs_.back());
       });
     }
   }
 
   void commit() {
-    if (position_ >= 0 && position_ < shared->length) {
-      const Expected& expected = shared->expected[position_];
-      for (int64_t at = 0; at < std::min<int64_t>(expected.outputs, outputs_.size()); ++at) {
-        int64_t slot = outputs_[at]->slot = shared->slots[expected.first_slot + expected.inputs + at];
-        Record* previous = std::exchange(shared->bound[slot], outputs_[at].get());
-        if (previous && previous->slot == slot) previous->slot = -1;
-      }
-      if (expected.evicts) shared->passed = position_;
-    }
-    if (registry.sweep_is_due() || shared->resident > shared->limit) {
-      registry.sweep(true);
-      shared->peak = std::max(shared->peak, shared->resident);
-    }
-    if (flags_ & kWantsCommit || shared->until_check < 0 || shared->resident > shared->limit)
-      wake(kCommit, &facts_, flags_, addresses(outputs_));
+    plan.pass(position_, outputs_, flags_ & kMatched);
+    if (recipe_) recipes.attach(recipe_, results(), outputs_);
+    if (casts_a_weight_ && outputs_.size() == 1)
+      casts.keep(arguments_[0].toTensor(), *inputs_[0], results()[0].toTensor(), *outputs_[0]);
+    bool is_within = free_until(fits, 0, true);  // which small results may have ended
+    registry.keep_up();
+    if (flags_ & kWantsCommit || !is_within || is_check_due(0)) wake("commit");
   }
 
-  const c10::FunctionSchema& schema_;
+  const c10::OperatorHandle& op_;
   const Facts& facts_;
   torch::jit::Stack& stack_;
   size_t first_;  // of the arguments, and later of the results, on the stack
   Assigned<Call*> entered_{current, this};
+  c10::SmallVector<c10::IValue, 8> arguments_;
   Refs inputs_, written_, outputs_;
   c10::SmallVector<c10::StorageImpl*, 2> foreign_;  // given to the operator, but not among its inputs
-  int64_t flags_ = 0, given_ = 0, position_ = -1;
-  bool holding_ = false;
+  Scratch scratch_;
+  std::shared_ptr<Recipe> recipe_;
+  int64_t flags_ = 0, given_ = 0, position_ = -1, kept_ = -1;
+  bool holding_ = false, casts_a_weight_ = false;
+  bool is_timed_ = orders->recording && !thread.lock_depth && is_training_thread();
 };
 
 }  // namespace teraio

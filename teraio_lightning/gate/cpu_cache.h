@@ -9,7 +9,7 @@
 #include <deque>
 #include <mutex>
 
-#include "shared.h"
+#include "allocation.h"
 
 namespace teraio {
 
@@ -19,10 +19,14 @@ struct CpuCache final : c10::Allocator {
   static inline auto* blocks = new std::deque<std::pair<size_t, void*>>;  // the oldest first
 
   c10::DataPtr allocate(size_t size) override {
-    void* data = int64_t(size) >= shared->min_size ? take(size) : nullptr;
+    return allocate_with_room(size, kCpu, [&] { return allocate_now(size); });
+  }
+
+  static c10::DataPtr allocate_now(size_t size) {
+    void* data = int64_t(size) >= orders->min_size ? take(size) : nullptr;
     TORCH_CHECK(data || !size || !posix_memalign(&data, kAlignment, size),
                 "DefaultCPUAllocator: can't allocate memory: you tried to allocate ", size, " bytes.");
-    __atomic_add_fetch(&shared->allocated, malloc_usable_size(data), __ATOMIC_RELAXED);
+    __atomic_add_fetch(&status->allocated, malloc_usable_size(data), __ATOMIC_RELAXED);
     c10::profiledCPUMemoryReporter().New(data, size);
     return {data, data, release, c10::kCPU};
   }
@@ -36,7 +40,7 @@ struct CpuCache final : c10::Allocator {
     std::lock_guard lock(*mutex);
     for (auto at = blocks->end(); at != blocks->begin();) {
       auto [usable, data] = *--at;
-      if (usable >= size && usable <= size + kPage) return blocks->erase(at), shared->cached -= usable, data;
+      if (usable >= size && usable <= size + kPage) return blocks->erase(at), status->cached -= usable, data;
     }
     shrink(size);
     return nullptr;
@@ -45,16 +49,16 @@ struct CpuCache final : c10::Allocator {
   static void release(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
     int64_t usable = malloc_usable_size(data);
-    __atomic_sub_fetch(&shared->allocated, usable, __ATOMIC_RELAXED);
-    if (!shared->cache_limit || usable < shared->min_size) return free(data);
+    __atomic_sub_fetch(&status->allocated, usable, __ATOMIC_RELAXED);
+    if (!orders->cache_limit || usable < orders->min_size) return free(data);
     std::lock_guard lock(*mutex);
-    blocks->emplace_back(usable, data), shared->cached += usable;
+    blocks->emplace_back(usable, data), status->cached += usable;
     shrink(0);
   }
 
   static void shrink(int64_t incoming) {  // the caller holds the mutex
-    while (!blocks->empty() && shared->allocated + shared->cached + incoming > shared->cache_limit)
-      free(blocks->front().second), shared->cached -= blocks->front().first, blocks->pop_front();
+    while (!blocks->empty() && status->allocated + status->cached + incoming > orders->cache_limit)
+      free(blocks->front().second), status->cached -= blocks->front().first, blocks->pop_front();
   }
 };
 

@@ -1,23 +1,19 @@
-// The functions that Python calls, by ctypes and with the GIL held. library.py documents them.
-// Apart from `gate_call` and those marked otherwise, the caller holds the lock.
+// The functions that Python calls, as `native.NAME`. Unless a group says otherwise, the caller holds the
+// lock.
 #include <torch/library.h>
 
+#include "bindings.h"
 #include "cpu_cache.h"
 #include "dlpack.h"
 #include "kernel.h"
 
-using namespace teraio;
+namespace teraio {
 
-namespace {
-
-enum How { kExclusively, kAsUser, kAsReplay, kAsKernel, kInScope, kUnlocked, kOutside };
+enum How { kExclusively, kAsUser, kAsKernel, kUnseen, kInScope, kUnlocked, kOutside };  // see library.py
 
 auto& listener = *new std::optional<c10::RegistrationHandleRAII>;
 auto& cpu_cache = *new CpuCache;
 c10::Allocator* stock_cpu_allocator;
-std::vector<Record*> listed;
-
-Entry& entry_of(Record* record) { return static_cast<Entry&>(*record); }
 
 // Runs the function as if the thread were not inside the runtime at all.
 PyObject* call_outside(PyObject* function) {
@@ -36,24 +32,9 @@ PyObject* call_outside(PyObject* function) {
   return result;
 }
 
-void get_values(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  stack->push_back(Call::current->values());
-}
-void set_answer(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  Call::current->answer(torch::jit::pop(*stack));
-}
+bool is_launching() { return Call::current && Call::current->is_launched(); }
 
-}  // namespace
-
-TORCH_LIBRARY(teraio, library) {
-  library.def("wake(int reason, int facts, int flags, int[] records, int[] written) -> int");
-  library.def("values() -> Any", torch::CppFunction::makeFromBoxedFunction<get_values>());
-  library.def("answer(Any results) -> ()", torch::CppFunction::makeFromBoxedFunction<set_answer>());
-}
-
-extern "C" {
-
-PyObject* gate_call(PyObject* function, int64_t how) {
+PyObject* call(PyObject* function, How how) {
   if (how == kExclusively) {
     Lock lock;
     RunningPython python;
@@ -64,132 +45,198 @@ PyObject* gate_call(PyObject* function, int64_t how) {
     Scope scope;
     return PyObject_CallNoArgs(function);
   }
-  if (how == kUnlocked) {
-    Lock::mutex->unlock();
+  if (how == kUnlocked) {  // a kernel that waits inside malloc is not one that others can wait for
+    bool own = is_launching();
+    status->launched -= own, Lock::mutex->unlock();
     PyObject* result = PyObject_CallNoArgs(function);
-    Lock::acquire();
-    return result;
+    return Lock::acquire(), status->launched += own, result;
   }
   if (how == kOutside) return call_outside(function);
   RunningPython python;
-  Assigned<Mode> mode(thread.mode, how == kAsUser ? kUser : how == kAsReplay ? kReplay : kMuted);
-  Assigned<bool> answering(thread.answering, true);
+  Assigned<Mode> mode(thread.mode, how == kAsUser ? kUser : how == kAsKernel ? kKernel : kMuted);
+  Assigned<Scratch*> allocating(Scratch::current, nullptr);
+  Assigned<bool> splitting(thread.splitting, true);
   return PyObject_CallNoArgs(function);
 }
 
-// These need no lock.
-void gate_load(Shared* memory, PyObject* idle_callback) { shared = memory, on_idle = idle_callback; }
-bool gate_has_hook() { return has_hook<c10::StorageImpl>; }
-bool gate_is_busy() { return is_busy(); }
-bool gate_trains() { return is_training_thread(); }
-bool gate_wants_collector() { return collector.is_wanted(); }
-void gate_want_collector(bool wanted) { collector.set_wanted(wanted); }
 // Called before and after each collection. One of PyTorch's own kernels may be written in Python, and a
 // finalizer that runs there is the user's code all the same.
-void gate_around_collection(PyObject*, PyObject*) {
-  static thread_local bool unmuted = false;
-  if (std::exchange(unmuted, false)) {
-    thread.mode = kMuted;
-  } else if (thread.mode == kMuted && !thread.lock_depth) {
-    thread.mode = kUser, unmuted = true;
-  }
+void around_collection(PyObject*, PyObject*) {
+  static thread_local Mode before = kUser;
+  if (before != kUser || (thread.mode >= kKernel && !thread.lock_depth)) std::swap(thread.mode, before);
 }
-void* gate_guard_export(int64_t index, decltype(Exporter::stock) stock, PyObject* guard) {
-  exporters[index] = {stock, guard};
-  return reinterpret_cast<void*>(index ? export_guarded<1> : export_guarded<0>);
-}
-void gate_after_fork() {  // in the child, where the threads that held the mutexes do not exist
-  shared->enabled = shared->cache_limit = shared->cached = 0;
+
+void after_fork() {  // in the child, where the threads that held the mutexes do not exist
+  status->enabled = status->cached = 0;
   collector.forget_other_threads();
   Lock::mutex = new std::mutex, CpuCache::mutex = new std::mutex;
   CpuCache::blocks = new std::remove_pointer_t<decltype(CpuCache::blocks)>;
 }
 
-void gate_use_cpu_cache() { stock_cpu_allocator = c10::GetCPUAllocator(), c10::SetCPUAllocator(&cpu_cache); }
-void gate_shrink_cpu_cache() {
+void shrink_cpu_cache() {
   std::lock_guard lock(*CpuCache::mutex);
   CpuCache::shrink(0);
 }
 
-void gate_stop() {
-  registry.for_each([](Entry& entry) { set_armed(entry.impl(), false), entry.buried = true; });
+void stop() {
+  status->enabled = thread.trains = false;
+  plan.follow(nullptr), casts.clear(true);
+  for (const Ref& entry : registry.list(true))
+    set_armed(entry->impl(), false), entry->buried = true, entry->recipe = nullptr, entry->buffer = {};
   if (stock_cpu_allocator) c10::SetCPUAllocator(std::exchange(stock_cpu_allocator, nullptr));
-  *shared = {.launched = shared->launched,
-             .awaits_python = shared->awaits_python,
-             .cached = shared->cached,
-             .allocated = shared->allocated};
-  gate_shrink_cpu_cache();
-  registry = {}, layout = {}, thread.trains = false;
+  CudaDecorator::set_installed(false), shrink_cpu_cache();
+  recipes = {}, residency = {}, link = {}, registry = {}, pool = {}, free_elsewhere = -1;
   collector.forget_other_threads();
   listener.reset();
   for (auto& [name, kernel] : kernels) kernel.first->registration.reset();
 }
 
-void gate_start() {
-  gate_stop();
-  shared->passed = -1, shared->enabled = thread.trains = true;
+void start() {
+  stop();
+  *status = {.enabled = true, .allocated = status->allocated, .launched = status->launched, .position = -1};
+  thread.trains = true;
   listener = c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>());
   add_new_operators();
 }
 
-Record* gate_find(c10::StorageImpl* storage) { return registry.find(storage); }
-Record* gate_track(c10::StorageImpl* storage) { return registry.track(storage); }
-void gate_refresh(Record* record) { registry.refresh(entry_of(record)); }
-void gate_arm(Record* record) { registry.arm(entry_of(record)); }
-void gate_forget(Record* record) {
-  set_armed(entry_of(record).impl(), false), registry.bury(entry_of(record));
-}
-void gate_forbid(Record* record) {
-  entry_of(record).impl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "teraio could not bring this tensor back when offloading ended: it was unreadable, or did not fit.");
-}
-void gate_sweep(bool small_too) { registry.sweep(small_too); }
-bool gate_pin_in_scope(Record* record) {
-  return Scope::current && (!record || (Scope::current->pin(entry_of(record)), true));
+void decorate_allocator() {
+  if (orders->device_kind == kCuda) return CudaDecorator::set_installed(true);
+  stock_cpu_allocator = c10::GetCPUAllocator(), c10::SetCPUAllocator(&cpu_cache);
 }
 
-PyObject* gate_share(Record* record) {
-  entry_of(record).in_python = true;
-  return PyCapsule_New(Ref::reclaim_copy(&entry_of(record)).release(), nullptr, [](PyObject* capsule) {
+// Draws the map anew from a snapshot of the allocator, which has the start and stop of each range.
+void map_the_pool(std::vector<std::vector<int64_t>> segments, std::vector<std::vector<int64_t>> free) {
+  pool = {}, free_elsewhere = -1;
+  for (const auto& range : segments) pool.add_segment(range[0], range[1]);
+  for (const auto& range : free) pool.add_free(range[0], range[1]);
+  for (const Ref& entry : registry.list(false))
+    if (c10::Storage memory = entry->state == kFetching ? entry->buffer : entry->lock();
+        memory && entry->state != kEvicted && entry->state != kDropped)
+      pool.place(*entry, address_of(memory.unsafeGetStorageImpl()));
+  if (!segments.empty()) free_elsewhere += unexplained_bytes();
+}
+
+PyObject* share(Ref entry) {  // returns what keeps the record alive
+  entry->in_python = true;
+  return PyCapsule_New(entry.release(), nullptr, [](PyObject* capsule) {
     Ref::reclaim(static_cast<Entry*>(PyCapsule_GetPointer(capsule, nullptr)));
   });
 }
 
-// Changes the state together with the memory, so that no exception can come between the two.
-void gate_exchange(Record* record, c10::StorageImpl* other, int64_t state) {
-  c10::StorageImpl* storage = entry_of(record).impl();
-  std::swap(storage->_mutable_data_ptr_no_checks(), other->_mutable_data_ptr_no_checks());
-  auto* allocator = storage->allocator();
-  storage->set_allocator(other->allocator()), other->set_allocator(allocator);
-  bool resizable = storage->resizable();
-  storage->set_resizable(other->resizable()), other->set_resizable(resizable);
-  record->state = state;
-  registry.arm(entry_of(record));
+void get_values(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  stack->back() = Call::current->values(stack->back().toBool());
+}
+void set_answer(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  Call::current->answer(torch::jit::pop(*stack));
 }
 
-// Each of these fills a list, which `gate_listed` then returns, and gives its length.
-Record** gate_listed() { return listed.data(); }
-int64_t gate_list(bool small_too) {
-  listed.clear();
-  registry.for_each([&](Entry& entry) {
-    if (small_too || entry.offloadable) listed.push_back(&entry);
+TORCH_LIBRARY(teraio, library) {
+  library.def("wake(str reason, int[] records, int[] numbers) -> int");
+  library.def("values(bool results) -> Any", torch::CppFunction::makeFromBoxedFunction<get_values>());
+  library.def("answer(Any results) -> ()", torch::CppFunction::makeFromBoxedFunction<set_answer>());
+  library.def("rethrow() -> ()", [] { std::rethrow_exception(std::exchange(thrown, nullptr)); });
+}
+
+extern "C" void load(PyObject* module, Orders* given, Status* reported, PyObject* idle,
+                     PyObject* rethrowing) {
+  orders = given, status = reported, on_idle = idle, rethrow = rethrowing;
+  auto def = [&](const char* name, auto function) { define(module, name, +function); };
+  using Storage = c10::StorageImpl*;
+
+  // These need no lock.
+  def("call", call), def("is_busy", is_busy), def("trains", is_training_thread),
+      def("after_fork", after_fork);
+  def("has_hook", [] { return has_hook<c10::StorageImpl>; });
+  def("call_when_idle", [] { awaits_python = true; });
+  def("wants_collector", [] { return collector.is_wanted(); });
+  def("want_collector", [](bool wanted) { collector.set_wanted(wanted); });
+  def("around_collection", around_collection);
+  def("guard_export", [](int index, decltype(Exporter::stock) stock, PyObject* guard) {
+    return exporters[index] = {stock, guard}, index ? export_guarded<1> : export_guarded<0>;
   });
-  return listed.size();
-}
-int64_t gate_choose(int64_t size, int64_t most, int64_t* stop) {
-  return listed.clear(), *stop = layout.choose(block_size(size), most, listed), listed.size();
+
+  def("start", start), def("stop", stop), def("decorate_allocator", decorate_allocator);
+  def("add_new_operators", add_new_operators);
+  def("shrink_cpu_cache", shrink_cpu_cache), def("unmapped_address", unmapped_address);
+  def("reset_peak",
+      [](bool of_demand) { of_demand ? status->peak_demand = 0 : status->peak = status->resident; });
+  def("note_peak", [] { status->peak = std::max(status->peak, status->resident); });
+
+  // Records
+  def("share", share), def("find", [](Storage storage) { return registry.find(storage); });
+  def("track", [](Storage storage) { return registry.track(storage); });
+  def("list", [](bool small_too) { return registry.list(small_too); });
+  def("take_dead", [](bool small_too) {
+    return registry.sweep(small_too ? kAll : kLarge), std::exchange(registry.dead, {});
+  });
+  def("forget", [](Ref entry) { set_armed(entry->impl(), false), registry.bury(*entry); });
+  def("forbid", [](Ref entry) {
+    entry->impl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "teraio could not bring this tensor back when offloading ended: it was unreadable, or did not fit.");
+  });
+  def("set_offloadable",
+      [](Ref entry, bool offloadable) { entry->offloadable = offloadable, registry.arm(*entry); });
+  def("count_write", [](Ref entry) { ++entry->version; });
+  def("pin_in_scope",
+      [](Ref entry) { return Scope::current && (!entry || (Scope::current->pin(*entry), true)); });
+
+  // Changes of state
+  def("evict_to_host", [](Ref entry, int64_t longest) { return residency.evict_to_host(*entry, longest); });
+  def("evict_to_drive", [](Ref entry) { residency.evict_to_drive(*entry); });
+  def("finish", [](Ref entry, Storage mapping) {
+    if (mapping) entry->mapping = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(mapping);
+    residency.finish(*entry);
+  });
+  def("wait", [](Ref entry) { residency.wait(*entry); }),
+      def("cancel", [](Ref entry) { residency.cancel(*entry); });
+  def("free", [](Ref entry) { return residency.free(*entry); });
+  def("drop", [](Ref entry) { residency.drop(*entry); });
+  def("refill", [](Ref entry, Storage memory) { residency.refill(*entry, memory); });
+  def("outdate", [](Ref entry) { residency.outdate(*entry); });
+  def("release_host_copy", [](Ref entry) { residency.release_host_copy(*entry); });
+  def("lend_host_copy", [](Ref entry) { return entry->lends_host_copy = true, entry->host_copy; });
+  def("fetch_now", [](Ref entry) { return fetch_now(*entry); });
+  def("make_resident", [](Refs entries) {
+    WithoutGil without_gil;
+    make_resident(entries);
+  });
+  def("acquire", [](Refs inputs, Refs written, int64_t flags, bool exposes) {
+    WithoutGil without_gil;
+    acquire(inputs, written, flags, exposes);
+  });
+
+  // Room, and the link
+  def("make_room", make_room), def("map_the_pool", map_the_pool), def("unexplained_bytes", unexplained_bytes);
+  def("free_until_it_fits", [](int64_t size) { return free_until(fits, size, true); });
+  def("add_stream", [](int64_t id, int64_t handle) { link.add_stream(id, handle); });
+  def("join_streams", [] { link.join_streams(); });
+  def("record_streams", [](Ref entry) { link.record_streams(*entry, entry->impl()); });
+  def("end_of_copies", [] { return link.end_of_copies(); }),
+      def("take_spans", [] { return link.take_spans(); });
+  def("stall", [](PyObject* wait) { return link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait; });
+
+  // The running operator
+  def("describe_call", [] { return Call::current ? Call::current->describe() : std::vector<int64_t>(); });
+  def("is_launching", is_launching);
+  def("add_written", [](Ref entry) { Call::current->add_written(*entry); });
+
+  // The plan, with its recipes and casts
+  def("follow", [](const Table* table) { plan.follow(table); });
+  def("move_to", [](int64_t base, int64_t cursor, int64_t position, int64_t now) {
+    status->base = base, status->cursor = cursor, status->position = position, status->now = now;
+  });
+  def("bind", [](int64_t slot, Ref entry) { plan.bind(slot, entry.get()); });
+  def("in_slot", [](int64_t slot) { return plan.in_slot(slot); });
+  def("pass_operator", [](Refs outputs) { plan.pass(status->position, outputs, false); });
+  def("start_evictions", [] { plan.start_evictions(); }),
+      def("clear_schedule", [] { plan.clear_schedule(); });
+  def("start_eviction", [](Ref entry, int64_t index, int64_t base) { plan.evict(entry.get(), index, base); });
+  def("schedule", [](Ref entry, int64_t issue, int64_t due) { plan.schedule(*entry, issue, due); });
+  def("prefetch", [](int64_t reserved) { plan.prefetch(reserved); });
+  def("with_recipes", [] { return recipes.list(); }), def("keep", [](Ref entry) { recipes.keep(*entry); });
+  def("replay", [] { std::exchange(Recipes::pending, {})(); });
+  def("forget_settings", [] { recipes.known_settings.clear(); });
+  def("clear_casts", [](bool frozen_too) { casts.clear(frozen_too); });
 }
 
-Record* gate_pop_dead() {  // Python's capsule keeps the record alive
-  Record* record = registry.dead.back().get();
-  return registry.dead.pop_back(), shared->deaths = registry.dead.size(), record;
-}
-
-void gate_clear_layout() { layout = {}, shared->largest_free = shared->free_bytes = 0; }
-void gate_add_segment(int64_t start, int64_t stop) { layout.add_segment(start, stop); }
-void gate_add_free(int64_t start, int64_t size) { layout.add_free(start, start + block_size(size)); }
-void gate_take(int64_t start, int64_t size) { layout.take(start, size, Registry::bury_if_dead); }
-void gate_place(Record* record, int64_t address) { layout.place(*record, address, Registry::bury_if_dead); }
-void gate_vacate(Record* record, bool reusable) { layout.vacate(*record, reusable); }
-
-}  // extern "C"
+}  // namespace teraio

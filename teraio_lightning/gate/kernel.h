@@ -9,13 +9,9 @@
 
 #include "call.h"
 
-namespace at {
-TORCH_API bool in_parallel_region();
-}
-
 namespace teraio {
 
-inline bool is_watching() { return thread.mode != kMuted && shared->enabled && !at::in_parallel_region(); }
+inline bool is_watching() { return thread.mode <= kReplay && status->enabled && !at::in_parallel_region(); }
 
 inline void on_pointer(c10::StorageImpl* storage) {
   if (!is_watching()) {
@@ -24,8 +20,7 @@ inline void on_pointer(c10::StorageImpl* storage) {
   }
   {
     Lock lock;
-    if (Record* record = registry.find(storage))
-      wake(kPointer, nullptr, 0, Addresses({reinterpret_cast<int64_t>(record)}));
+    if (Record* record = registry.find(storage)) wake("pointer", record);
   }
   thread.disarmed.push_back(storage);
 }
@@ -45,26 +40,26 @@ struct Kernel final : c10::OperatorKernel {
     if (has_new_operators || !facts.number) {
       Lock lock;
       add_new_operators();
-      if (!facts.number) wake(kDescribe, &facts);
+      if (!facts.number) wake("describe", {}, reinterpret_cast<int64_t>(&facts));
     }
-    Call(op.schema(), facts, *stack).run(next);
+    Call(op, facts, *stack).run(next);
   }
 
   static bool concerns_session(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                torch::jit::Stack& stack) {
-    if (shared->device_kind == kCpu)
+    if (orders->device_kind == kCpu)
       return keys.has_backend(c10::BackendComponent::CPUBit) ||
              !keys.has_backend(c10::BackendComponent::MetaBit);
-    if (shared->device_kind == kCuda && keys.has_backend(c10::BackendComponent::CUDABit)) return true;
+    if (orders->device_kind == kCuda && keys.has_backend(c10::BackendComponent::CUDABit)) return true;
     for (const auto& value : torch::jit::last(stack, op.schema().arguments().size())) {
       bool is_tensor = value.isTensor() && value.toTensor().defined();
       c10::Device device = is_tensor          ? value.toTensor().device()
                            : value.isDevice() ? value.toDevice()
                                               : c10::kCPU;
       if (!device.is_cuda()) continue;
-      if (shared->device_kind == kUndecided) {
+      if (orders->device_kind == kUndecided) {
         Lock lock;
-        if (shared->device_kind == kUndecided) wake(kFirstUse, nullptr, device.index());
+        if (orders->device_kind == kUndecided) wake("first_use", {}, int64_t(device.index()));
       }
       return true;
     }

@@ -1,11 +1,12 @@
-// A map of the CUDA allocator's pool of large blocks, and the search for a range to clear in it.
-// memory/compaction.py says why, takes the snapshots that start the map, and clears the range.
+// A map of a range of memory, and the search for the part of it that is cheapest to clear. One map shows the
+// CUDA allocator's pool of large blocks, for the compaction in room.h. Another shows the host tier.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "shared.h"
@@ -18,6 +19,8 @@ constexpr size_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
 
+inline void bury_if_dead(Record& record);
+
 // Addresses that are not on the map hold something unknown, which cannot move.
 class Layout {
  public:
@@ -25,6 +28,17 @@ class Layout {
     int64_t start, stop;
     Record* record;  // null if the range is free
   };
+
+  int64_t free_bytes() const { return free_bytes_; }
+  int64_t largest_free() const { return free_.empty() ? 0 : free_.rbegin()->first; }
+  int64_t start_of_last() const { return ranges_.rbegin()->first; }
+
+  // The start of the smallest free range that has `size` bytes below the address `limit`, or -1.
+  int64_t best_fit(int64_t size, int64_t limit) const {
+    for (auto at = free_.lower_bound({size, 0}); at != free_.end(); ++at)
+      if (at->second + size <= limit) return at->second;
+    return -1;
+  }
 
   void add_segment(int64_t start, int64_t stop) { segments_[start] = stop; }
 
@@ -41,13 +55,13 @@ class Layout {
     add({start, stop, nullptr});
   }
 
-  // The allocator has handed out this block. Records that the map has there must have lost their
-  // memory: `on_overlap` gets the chance to notice that they died, which frees the rest of it.
-  void take(int64_t start, int64_t size, void (*on_overlap)(Record&)) {
+  // The allocator has handed out this block. Records that the map has there must have lost their memory.
+  // If they died, or a running kernel gave it up, the rest of that memory is free as well.
+  void take(int64_t start, int64_t size) {
     int64_t stop = start + block_size(size);
     while (auto* found = last_within(start, stop)) {
       Range range = *found;
-      if (range.record) on_overlap(*range.record), vacate(*range.record, false);
+      if (range.record) bury_if_dead(*range.record), vacate(*range.record, range.record->users);
       if (range.record) continue;
       remove(range);
       if (range.start < start) add({range.start, start, nullptr});
@@ -55,12 +69,12 @@ class Layout {
     }
   }
 
-  void place(Record& record, int64_t address, void (*on_overlap)(Record&)) {
+  void place(Record& record, int64_t address) {
     vacate(record, false);
     auto segment = segments_.upper_bound(address);
     if (record.size <= kLargestSmallBlock || segment == segments_.begin()) return;
     if (std::prev(segment)->second <= address) return;
-    take(address, record.size, on_overlap);
+    take(address, record.size);
     add({record.address = address, address + block_size(record.size), &record});
   }
 
@@ -69,7 +83,8 @@ class Layout {
     if (found == ranges_.end() || found->second.record != &record) return;
     Range range = found->second;
     remove(range);
-    if (reusable) add_free(range.start, range.stop);
+    // The allocator holds a freed block back for the side streams that it was recorded on.
+    if (reusable && !record.on_side_stream) add_free(range.start, range.stop);
   }
 
   // Returns where the range of `size` bytes that is cheapest to clear stops, and who is in it. That is 0 if
@@ -109,14 +124,15 @@ class Layout {
     double waiting = record.in_transit ? record.size * kTransferCost : 0;
     if (record.state == kEvicting) return waiting;
     if (can_move) return waiting + record.size;
-    return record.last_use == shared->clock ? INFINITY : waiting + record.size * kTransferCost;
+    return record.last_use == status->clock ? INFINITY : waiting + record.size * kTransferCost;
   }
 
-  static double least_cost(const Range& range) {
+  double least_cost(const Range& range) const {
     const Record* record = range.record;
     if (!record) return 0;
-    if (!record->offloadable || record->pins || record->users || record->on_side_stream) return INFINITY;
-    return cost(*record, record->size <= shared->largest_free);
+    if (!record->offloadable || record->pins || record->loans || record->users || record->on_side_stream)
+      return INFINITY;
+    return cost(*record, record->size <= largest_free());
   }
 
   // Goes through the requests that clearing would make of the allocator, which serves each from the
@@ -154,24 +170,22 @@ class Layout {
 
   void add(Range range) {
     ranges_[range.start] = range;
-    if (!range.record) free_.emplace(range.stop - range.start, range.start), count(range.stop - range.start);
+    int64_t size = range.stop - range.start;
+    if (!range.record) free_.emplace(size, range.start), free_bytes_ += size;
   }
 
   void remove(Range range) {
     ranges_.erase(range.start);
-    if (!range.record) free_.erase({range.stop - range.start, range.start}), count(range.start - range.stop);
+    int64_t size = range.stop - range.start;
+    if (!range.record) free_.erase({size, range.start}), free_bytes_ -= size;
   }
 
-  void count(int64_t freed) {
-    shared->free_bytes += freed;
-    shared->largest_free = free_.empty() ? 0 : free_.rbegin()->first;
-  }
-
+  int64_t free_bytes_ = 0;
   std::map<int64_t, int64_t> segments_;  // start to stop; no block spans two of them
   std::map<int64_t, Range> ranges_;
   std::set<std::pair<int64_t, int64_t>> free_;  // size and start, in the allocator's order of preference
 };
 
-inline Layout& layout = *new Layout;
+inline Layout& pool = *new Layout;
 
 }  // namespace teraio

@@ -10,7 +10,7 @@ import ctypes
 import os
 from collections import deque
 from collections.abc import Callable
-from ctypes import c_bool, c_int64, py_object
+from ctypes import py_object
 from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -18,30 +18,14 @@ from typing import Any, TypeVar
 import torch
 
 from teraio_lightning.gate.build import find_or_build
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.shared import orders, status
 from teraio_lightning.torch_private import implement_for_good, kernel_of, never_compile
 
 Result = TypeVar("Result")
-Wake = Callable[[int, int, int, list[int], list[int]], int]
 
-_EXCLUSIVELY, _AS_USER, _AS_REPLAY, _AS_KERNEL, _IN_SCOPE, _UNLOCKED, _OUTSIDE = range(7)  # `How` in gate.cpp
+_EXCLUSIVELY, _AS_USER, _AS_KERNEL, _UNSEEN, _IN_SCOPE, _UNLOCKED, _OUTSIDE = range(7)  # `How` in gate.cpp
 
-# The functions of gate.cpp: what each returns, and how many integers it takes. Addresses are integers.
-_FUNCTIONS: dict[str, tuple[Any, int]] = {
-    **dict.fromkeys(("has_hook", "is_busy", "trains", "wants_collector"), (c_bool, 0)),
-    **dict.fromkeys(("start", "stop", "after_fork", "clear_layout"), (None, 0)),
-    **dict.fromkeys(("use_cpu_cache", "shrink_cpu_cache"), (None, 0)),
-    **dict.fromkeys(("listed", "pop_dead"), (c_int64, 0)),
-    **dict.fromkeys(("find", "track", "list"), (c_int64, 1)),
-    **dict.fromkeys(("refresh", "arm", "forget", "forbid", "sweep", "want_collector"), (None, 1)),
-    **dict.fromkeys(("add_segment", "add_free", "take", "place", "vacate"), (None, 2)),
-    "pin_in_scope": (c_bool, 1),
-    "share": (py_object, 1),
-    **dict.fromkeys(("choose", "guard_export"), (c_int64, 3)),
-    "exchange": (None, 3),
-}
-
-native: Any = SimpleNamespace()  # those functions, once `load` has run
+native: Any = SimpleNamespace()  # the functions of gate.cpp, once `load` has run
 handlers: Any = SimpleNamespace(wake=None, idle=tuple)  # what the gate calls; the session sets them
 _postponed: deque[Callable[[], object]] = deque()
 os.register_at_fork(after_in_child=_postponed.clear)
@@ -50,23 +34,35 @@ os.register_at_fork(after_in_child=_postponed.clear)
 @cache
 def load() -> None:
     library = ctypes.PyDLL(str(find_or_build()))
-    for name, (result, count) in _FUNCTIONS.items():
-        function = vars(native)[name] = library[f"gate_{name}"]
-        function.restype, function.argtypes = result, [c_int64] * count
-    native.call = library.gate_call
-    native.call.restype, native.call.argtypes = py_object, [py_object, c_int64]
-    native.around_collection = library.gate_around_collection
-    native.around_collection.restype, native.around_collection.argtypes = None, [py_object, py_object]
-    native.values, native.answer = (
-        kernel_of(getattr(torch.ops.teraio, n).default) for n in ("values", "answer")
+    native.values, native.answer, native.rethrow = (
+        kernel_of(getattr(torch.ops.teraio, name).default) for name in ("values", "answer", "rethrow")
     )
     implement_for_good("teraio", "wake", _wake)
-    library.gate_load(ctypes.byref(shared), py_object(_idle))
+    ctypes.pythonapi.Py_IncRef(py_object(native.rethrow))  # the gate keeps it for good
+    library.load(
+        py_object(native),
+        ctypes.byref(orders),
+        ctypes.byref(status),
+        py_object(_idle),
+        py_object(native.rethrow),
+    )
 
 
-def _wake(reason: int, facts: int, flags: int, records: list[int], written: list[int]) -> int:
-    reply: int = handlers.wake(reason, facts, flags, records, written)
-    return reply
+def stop() -> None:
+    """Takes the gate off every operator, and forgets all records. The caller holds the lock."""
+    ctypes.memset(ctypes.addressof(orders), 0, ctypes.sizeof(orders))
+    native.stop()
+    handlers.wake = None
+
+
+def after_fork() -> None:
+    if vars(native):
+        orders.cache_limit = 0
+        native.after_fork()
+
+
+def _wake(reason: str, records: list[int], numbers: list[int]) -> int:
+    return int(handlers.wake(reason, records, numbers) or 0)
 
 
 def _idle() -> None:
@@ -76,7 +72,27 @@ def _idle() -> None:
 
 def is_watching() -> bool:
     """Whether the gate is on, and the calling thread is in the user's code."""
-    return bool(shared.enabled) and not native.is_busy()
+    return bool(status.enabled) and not native.is_busy()
+
+
+def has_device() -> bool:
+    """Whether the session has chosen its device."""
+    return bool(orders.device_kind)
+
+
+def is_any_kernel_running() -> bool:
+    """Of PyTorch's own, on another thread. One that is itself waiting for room does not count."""
+    return bool(status.launched - native.is_launching())
+
+
+def set_troubled(is_troubled: bool) -> None:
+    """While this is set, the gate does nothing without waking Python first."""
+    orders.troubled = is_troubled
+
+
+def set_unverified(is_unverified: bool) -> None:
+    """While this is set, the gate wakes Python before any tensor is copied to host RAM."""
+    orders.unverified = is_unverified
 
 
 def _call(how: int, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
@@ -87,7 +103,7 @@ def _call(how: int, function: Callable[..., Result], args: tuple[Any, ...]) -> R
 def locked(function: Callable[..., Result], *args: Any) -> Result:
     """Runs it with the reentrant lock. Its operators skip the gate, autograd, autocast and modes."""
     result = _call(_EXCLUSIVELY, function, args)
-    if _postponed and not native.is_busy() and (native.trains() or not shared.enabled):
+    if _postponed and not native.is_busy() and (native.trains() or not status.enabled):
         run_postponed()
     return result
 
@@ -97,9 +113,9 @@ def postpone(function: Callable[..., object], *args: Any) -> None:
 
     See Note [The user's code] in collector.h.
     """
-    if shared.enabled and native.is_busy():
+    if status.enabled and native.is_busy():
         _postponed.append(partial(function, *args))
-        shared.awaits_python = True
+        native.call_when_idle()
     else:
         function(*args)
 
@@ -128,8 +144,8 @@ def unlocked(function: Callable[..., Result], *args: Any) -> Result:
 
 
 def unseen(function: Callable[..., Result], *args: Any) -> Result:
-    """The gate ignores its operators and pointers, so it must use no tensor that could be away."""
-    return _call(_AS_KERNEL, function, args) if shared.enabled else function(*args)
+    """The gate ignores its operators, pointers and allocations, so it must use no tensor that may be away."""
+    return _call(_UNSEEN, function, args) if status.enabled else function(*args)
 
 
 def traced(function: Callable[..., Result], *args: Any) -> Result:
@@ -137,9 +153,9 @@ def traced(function: Callable[..., Result], *args: Any) -> Result:
     return _call(_AS_USER, function, args)
 
 
-def replayed(function: Callable[..., Result], *args: Any) -> Result:
-    """Likewise, but they are no part of the step's trace."""
-    return _call(_AS_REPLAY, function, args)
+def allocating(function: Callable[..., Result], *args: Any) -> Result:
+    """From inside the runtime: the gate makes room for what it allocates, as it does for a kernel."""
+    return _call(_AS_KERNEL, function, args)
 
 
 def scoped(function: Callable[..., Result], *args: Any) -> Result:

@@ -1,46 +1,50 @@
-// The data that the gate and the Python runtime both read and write. shared.py declares the same
-// structures for ctypes, field for field, and says what each field means.
+// The data that the gate and the Python runtime both read. Each field has one writer. shared.py declares
+// the same structures for ctypes, field for field, and says what each field means.
 #pragma once
 
-#include <cstdint>
+#include <c10/core/Device.h>
 
 namespace teraio {
 
 enum State : int64_t { kResident, kEvicting, kEvicted, kFetching, kDropped, kDead };
 enum DeviceKind : int64_t { kUndecided, kCpu, kCuda };
-enum Reason : int64_t { kFirstUse, kDescribe, kAnswer, kAcquire, kRefused, kCommit, kPointer };
-// The flags of a call. Python receives them when it wakes, and may add the last three.
-constexpr int64_t kTraced = 1, kMatched = 2, kUntracked = 4, kScoped = 8, kToHost = 16, kReplayed = 32;
-constexpr int64_t kAutocast = 64, kAcquired = 128, kAnswered = 256, kWantsCommit = 512;
+enum Casting : int64_t { kNoReuse, kLastBatch, kMoreBatches };
+// The flags of a call. Python may add the last two.
+constexpr int64_t kTraced = 1, kMatched = 2, kUntracked = 4, kScoped = 8, kToHost = 16, kAutocast = 32;
+constexpr int64_t kAnswered = 64, kWantsCommit = 128;
+constexpr int64_t kNever = int64_t(1) << 62;
 
 struct Record {
-  int64_t storage, size, address, state, slot, pins, users, last_use, version;
-  bool offloadable, watched, is_weight, on_side_stream, in_transit;
+  int64_t storage, size, address, state, slot, pins, users, last_use, version, due, host_end, cast_of;
+  bool offloadable, in_transit, relied_on;
+  int64_t loans, skew;  // Python writes these, and those below
+  bool watched, exposed, is_weight, on_side_stream;
 };
 
 struct Facts {
   const char* name;
   int64_t number, written;
-  bool builtin, library, shape_only, per_tensor, is_cast, copies, wakes;
+  bool builtin, library, shape_only, per_tensor, is_cast, copies, wakes, random, replayable;
 };
 
-struct Expected {
-  int64_t number, first_slot, inputs, outputs, given, growth, workspace, wakes, evicts;
+struct Orders {
+  int64_t device_kind, device_index, simulated, min_size, slice_size, limit, plentiful, check_at, cache_limit;
+  int64_t offloading, compacting, host_address, host_capacity, host_slab, host_ready;
+  int64_t recording, troubled, in_pool, measuring, casting, unverified;
 };
 
-struct Shared {
-  int64_t enabled, device_kind, device_index, main_stream, simulated, min_size, slice_size;
-  int64_t limit, plentiful, resident, live, peak, peak_demand, until_check;
-  int64_t clock, operators, launched, deaths;
-  int64_t recording, troubled, casting, unverified, awaits_python, host_nanoseconds, replay_room;
-  const Expected* expected;
-  const int64_t* slots;
-  Record** bound;
-  int64_t length, cursor, position, base, now, wake_at, passed;
-  int64_t compacting, largest_free, free_bytes;
-  int64_t cache_limit, cached, allocated;
+struct Status {
+  int64_t enabled, resident, live, evicting, peak, peak_demand, ever_allocated, cached, allocated;
+  int64_t clock, operators, launched, wakes, host_nanoseconds, cursor, position, base, now;
+  int64_t host_read, host_written, recomputed, unplanned_fetches, unplanned_bytes;
 };
 
-inline Shared* shared;  // Python allocates it, and never frees it
+// Python allocates both, and never frees them.
+inline const Orders* orders;
+inline Status* status;
+
+inline c10::Device session_device() {
+  return orders->device_kind == kCuda ? c10::Device(c10::kCUDA, orders->device_index) : c10::kCPU;
+}
 
 }  // namespace teraio

@@ -36,15 +36,15 @@ void* PyCapsule_GetPointer(PyObject*, const char*);
 
 namespace teraio {
 
-// Whose operators a thread is running: the user's, those of a recomputation, or ones that the gate
-// ignores because they are part of a kernel or of the runtime itself.
-enum Mode { kUser, kReplay, kMuted };
+// Whose code a thread is running. The gate sees the operators of the user and of a recipe. Inside a kernel
+// it sees only allocations, and inside the runtime nothing.
+enum Mode { kUser, kReplay, kKernel, kMuted };
 
 struct ThreadState {
   Mode mode = kUser;
   int lock_depth = 0;
   bool trains = false;                      // it started the session
-  bool answering = false;                   // Python is running this operator in its own way; see kAnswer
+  bool splitting = false;                   // Python is running the parts of one operator
   bool pauses_collector = false;            // see collector.h
   std::vector<c10::StorageImpl*> disarmed;  // see Note [The pointer hook]
 };
@@ -66,14 +66,23 @@ inline bool is_busy() { return thread.lock_depth || thread.mode != kUser; }
 // Runs on the main thread, between two bytecodes. Python learns here that the gate has returned to
 // the user's code, so that signal handlers may run. What they raise reaches that code.
 inline PyObject* on_idle;
-inline bool idle_call_queued;
+inline bool awaits_python, idle_call_queued;
 inline int call_on_idle(void*) {
   idle_call_queued = false;
-  if (is_busy() || !std::exchange(shared->awaits_python, 0)) return 0;
+  if (is_busy() || !std::exchange(awaits_python, false)) return 0;
   PyObject* result = PyObject_CallNoArgs(on_idle);
   Py_DecRef(result);
   return result ? 0 : -1;
 }
+
+class WithoutGil {
+  void* python_ = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+
+ public:
+  ~WithoutGil() noexcept(false) {  // once Python is shutting down, this ends the thread by unwinding it
+    if (python_) PyEval_RestoreThread(python_);
+  }
+};
 
 inline void rearm_disarmed();
 
@@ -89,16 +98,14 @@ class Lock {
   ~Lock() {
     if (--thread.lock_depth) return;
     rearm_disarmed();
-    if (shared->awaits_python && !idle_call_queued)
-      idle_call_queued = !Py_AddPendingCall(call_on_idle, nullptr);
+    if (awaits_python && !idle_call_queued) idle_call_queued = !Py_AddPendingCall(call_on_idle, nullptr);
     mutex->unlock();
   }
 
   static void acquire() {
     if (mutex->try_lock()) return;
-    void* python = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    WithoutGil without_gil;
     mutex->lock();
-    if (python) PyEval_RestoreThread(python);
   }
 };
 

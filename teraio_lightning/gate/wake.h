@@ -36,15 +36,15 @@ class InRuntime {
   std::optional<Modes> modes_;
 };
 
-using Addresses = c10::List<int64_t>;
-
-// The caller holds the lock. runtime/executor.py says what each reason asks for.
-inline int64_t wake(Reason reason, const Facts* facts, int64_t flags = 0, Addresses records = Addresses(),
-                    Addresses written = Addresses()) {
+// The caller holds the lock. runtime/executor.py lists every `reason` with the function that handles it.
+// That function may call the gate again, and may throw, so all records must be in order at this point.
+inline int64_t wake(const char* reason, c10::ArrayRef<Record*> records = {}, c10::IntArrayRef numbers = {}) {
   static auto op = c10::Dispatcher::singleton().findSchemaOrThrow("teraio::wake", "");
   RunningPython python;
   InRuntime in_runtime;
-  torch::jit::Stack stack{int64_t(reason), reinterpret_cast<int64_t>(facts), flags, records, written};
+  c10::IntArrayRef keys(reinterpret_cast<const int64_t*>(records.data()), records.size());
+  torch::jit::Stack stack{reason, keys, numbers};
+  ++status->wakes;
   op.callBoxed(stack);
   return stack.back().toInt();
 }

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from teraio_lightning.gate.shared import shared
-from teraio_lightning.memory.budget import Budget
+from teraio_lightning.memory.budget import Budget, slice_size
 from teraio_lightning.patching import patched
 from teraio_lightning.units import MIB
 
@@ -27,7 +26,7 @@ def fitting_buckets(
     warn: Callable[[str], object],
 ) -> Iterator[None]:
     """Surrounds the construction of `DistributedDataParallel`, and may add to its `options`."""
-    size = shared.slice_size
+    size = slice_size()
     gradients = sum(p.nbytes for p in module.parameters() if p.requires_grad)
     # A sum of two is the same in any order. With more ranks its rounding depends on the buckets.
     split_first_step = ranks <= 2 or gradients > budget.total * _LARGEST_BUCKET

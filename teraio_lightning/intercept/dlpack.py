@@ -43,7 +43,7 @@ def guarding_c_exports(owning: Guard, borrowing: Guard) -> Iterator[None]:
     try:
         _active[:] = owning, borrowing
         for index, entry in enumerate(entries):
-            entry.value = native.guard_export(index, entry.value, id(_GUARDS[index]))
+            entry.value = native.guard_export(index, entry.value, _GUARDS[index])
         yield
     finally:
         _active.clear()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from teraio_lightning.errors import ConfigError
-from teraio_lightning.gate.library import is_watching, native, scoped
+from teraio_lightning.gate.library import is_watching, locked, native, scoped
 from teraio_lightning.intercept.cudnn_attention import keeping_gradient_strides
 from teraio_lightning.intercept.dlpack import guarding_c_exports
 from teraio_lightning.intercept.pointers import Pointers
@@ -20,7 +20,7 @@ from teraio_lightning.memory.pins import Condition
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import storages_in
 from teraio_lightning.patching import Guard, patched
-from teraio_lightning.runtime.compiled import run_compiled
+from teraio_lightning.runtime.compiled import CompiledGraphs
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.torch_private import (
     APPLY_IS_PYTHON,
@@ -46,17 +46,20 @@ class Guards:
     def __init__(self, executor: Executor) -> None:
         self._executor, self._memory, self._registry = executor, executor.memory, executor.memory.registry
         self._exclusively, self.pointers = executor.memory.exclusively, Pointers(executor)
-        executor.on_pointer = self.pointers.for_cpp
+        executor.handlers["pointer"] = self.pointers.for_cpp
+        self._graphs = CompiledGraphs(executor.memory)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         names = ["pointer", "export", "cuda_interface", "read", "write", "replace_memory", "new_storage"]
         names += ["custom_forward" if APPLY_IS_PYTHON else "custom_forward_lookup", "custom_backward"]
+        names += ["compiled_region", "cuda_graph", "start_coalescing", "end_coalescing"]
         with ExitStack() as stack:
-            for name in (*names, "compiled_region", "cuda_graph", "start_coalescing", "end_coalescing"):
+            for name in (*names, "memory_pool", "cuda_setting"):
                 guard = partial(_if_watching, getattr(self, name))
                 stack.enter_context(patched(name, guard, compiles_inside=name.startswith("custom")))
             stack.enter_context(keeping_compiled_graphs())
+            stack.enter_context(self._graphs.installed())
             stack.enter_context(guarding_c_exports(self._exported, self._borrowed))
             if not self._memory.device.reads_host:
                 stack.enter_context(keeping_gradient_strides())
@@ -100,9 +103,9 @@ class Guards:
 
     def replace_memory(self, original: Original, storage: Storage, *args: Any, **kwargs: Any) -> Any:
         """A resized storage gets room like any other. One that is shared stays in memory from then on."""
-        size = args[0] if original.__name__ == "resize_" and args else 0
+        stays_movable = original.__name__ == "resize_" and bool(args and args[0])
         return self._exclusively(
-            self._executor.replace_memory, storage, size, partial(original, storage, *args, **kwargs)
+            self._executor.replace_memory, storage, stays_movable, partial(original, storage, *args, **kwargs)
         )
 
     def new_storage(self, original: Original, kind: type, *args: Any, **kwargs: Any) -> Any:
@@ -136,13 +139,25 @@ class Guards:
         return self._custom_function(forward_class(context), received, partial(original, context, *args))
 
     def compiled_region(self, original: Original, graph: Any, inputs: list[Any]) -> Any:
-        return run_compiled(self._executor, original, graph, inputs)
+        return self._graphs.run(original, graph, inputs)
 
     def cuda_graph(self, *_: Any, **__: Any) -> None:
         raise ConfigError(
             "CUDA graphs fix tensors' addresses, which offloading changes. Remove torch.cuda.graph, "
             'and compile with mode="default" or "max-autotune-no-cudagraphs".'
         )
+
+    def memory_pool(self, original: Original, device: int, pool: tuple[int, int]) -> None:
+        def note() -> None:
+            self._memory.pools.note((device, pool), is_open="begin" in original.__name__)
+            self._memory.budget.note_pools(self._memory.pools.are_in_use)
+
+        original(device, pool)
+        locked(note)
+
+    def cuda_setting(self, original: Original, *args: Any) -> None:
+        original(*args)
+        locked(native.forget_settings)
 
     def start_coalescing(self, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -173,7 +188,7 @@ class Guards:
             else:
                 self._memory.make_resident(records)
             for record in records:
-                native.pin_in_scope(record.key)
+                native.pin_in_scope(record)
 
         def hold_and_run() -> Any:
             self._exclusively(hold)

@@ -16,8 +16,8 @@ import torch
 from teraio_lightning.backends.integrity import guard_mapping, host_sums
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate.library import is_watching
-from teraio_lightning.gate.shared import shared
 from teraio_lightning.libc import Mapping, trim_heap
+from teraio_lightning.memory.budget import slice_size
 from teraio_lightning.patching import patched
 from teraio_lightning.torch_private import Storage, address_of, is_loading_with_mmap
 from teraio_lightning.units import GIB, MIB
@@ -58,7 +58,7 @@ class Loading:
         The checkpoint itself cannot be mapped: the next save may overwrite it under the tensors.
         """
         size, address = storage.nbytes(), address_of(storage)
-        if size + sum(each.nbytes() for each in self._in_ram) > (shared.slice_size or GIB):
+        if size + sum(each.nbytes() for each in self._in_ram) > (slice_size() or GIB):
             with suppress(OSError), tempfile.TemporaryFile(dir=self._directory()) as file:  # no space, so RAM
                 file.write((ctypes.c_char * size).from_address(address))
                 file.flush()

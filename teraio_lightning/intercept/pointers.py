@@ -15,11 +15,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from teraio_lightning.backends.device import unmapped_address
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frames import package_of, while_running
 from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import shared
 from teraio_lightning.intercept.addresses import Address
 from teraio_lightning.memory.names import Holder, Name
 from teraio_lightning.memory.pins import Condition
@@ -62,10 +60,10 @@ class Pointers:
         only_names = asking == _ONLY_NAMES_TENSORS or (owner is storage and asking.startswith(_ONLY_NAMES))
         record = self._memory.registry.find(storage)
         if not (record and record.offloadable):
-            if record and record.watched:
+            if record and record.relied_on:
                 self._lend(record, caller)
             return self._of_unmoving(storage, take, is_tracked=record is not None, only_names=only_names)
-        name = record.name = record.name or Name(unmapped_address(record.size), moves=True)
+        name = record.name = record.name or Name(native.unmapped_address(record.size), moves=True)
         holder = Holder(name)
         if only_names:
             return _named(take(), storage, holder)
@@ -85,7 +83,7 @@ class Pointers:
         registry = self._memory.registry
         if storage.device != registry.device or not address_of(storage):
             return None
-        may_move = not is_tracked and storage.nbytes() >= shared.min_size
+        may_move = not is_tracked and storage.nbytes() >= self._memory.budget.min_size
         if not (may_move or registry.names.is_taken(storage)):
             return None
         name = registry.names.where_it_is(storage)
@@ -100,7 +98,8 @@ class Pointers:
         while caller.f_back and package_of(caller) == "teraio_lightning":
             caller = caller.f_back
         over, is_old = self._lend(record, caller)
-        returns, shared.awaits_python = self.returns, True
+        returns = self.returns
+        native.call_when_idle()
         streams = _MULTI_TENSOR_APPLY in str(caller.f_globals.get("__name__"))
         unknowable = in_backward() or threading.current_thread() is not threading.main_thread()
 
@@ -115,21 +114,22 @@ class Pointers:
 
     def _lend(self, record: StorageRecord, caller: FrameType) -> tuple[Condition, Condition]:
         """Returns when the pointer's time is over, and when enough others have followed it."""
-        is_relied_on = (record.watched and not record.exposed) or record in self._executor.recomputer.sources
-        if record.state or not record.pins or is_relied_on:
+        is_relied_on = record.relied_on or ((record.watched or record.host_end) and not record.exposed)
+        if record.state or not record.is_pinned or is_relied_on:
             self._executor.access([record], writes=True)
         else:  # it stays in memory anyway, and has nothing that a write would outdate
-            record.version += 1
+            native.count_write(record)
+            record.exposures += 1
             for recorder in () if record.is_weight else self._executor.step.recorders:
                 recorder.note_write(record)
         self._count += 1
-        count, until = self._count + _POINTERS, shared.operators + _OPERATORS
+        count, until = self._count + _POINTERS, self._executor.operators + _OPERATORS
 
         def is_old() -> bool:
             return self._can_yield and self._count > count
 
         if native.trains():
-            return lambda: shared.operators > until, is_old
+            return lambda: self._executor.operators > until, is_old
         # Training's operators say nothing about another thread, so there it lasts for the library's call.
         while caller.f_back and package_of(caller.f_back) == package_of(caller):
             caller = caller.f_back

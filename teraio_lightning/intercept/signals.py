@@ -15,7 +15,6 @@ from types import FrameType
 from typing import Any
 
 from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import shared
 from teraio_lightning.libc import keeping_signal_action
 from teraio_lightning.patching import patched
 
@@ -57,7 +56,7 @@ class Signals:
         impatient = handler is signal.default_int_handler and number in self._waiting
         if self._installed and not impatient and (self._must_wait() or number == self.between_batches):
             self._waiting[number] = handler, frame
-            shared.awaits_python = True
+            native.call_when_idle()
             return
         self._waiting.pop(number, None)
         handler(number, frame)
@@ -65,7 +64,7 @@ class Signals:
     def run_waiting(self, *, between_batches: bool = False) -> None:
         if not self._waiting or threading.current_thread() is not threading.main_thread():
             return
-        shared.awaits_python = True  # in case one has to go on waiting, or an earlier one raises
+        native.call_when_idle()  # in case one has to go on waiting, or an earlier one raises
         for number in [] if self._must_wait() else list(self._waiting):
             if (between_batches or number != self.between_batches) and (
                 entry := self._waiting.pop(number, None)

@@ -8,21 +8,23 @@ import torch
 
 from teraio_lightning.backends.integrity import unguard, verify_guarded
 from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import RESIDENT, shared
+from teraio_lightning.gate.shared import FOR_A_FETCH
 from teraio_lightning.memory.foreign_memory import ForeignMemory
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
-from teraio_lightning.memory.residency import Residency
 from teraio_lightning.planner.trace import Kind
 from teraio_lightning.torch_private import (
     Storage,
     address_of,
     impl_of,
     is_held_by_cpp,
+    new_storage,
     parts_of,
     storage_of,
     tensor_count,
 )
+
+_ALIGNMENT = 64
 
 Named = tuple[Kind, str, torch.Tensor]
 
@@ -62,7 +64,7 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
     overlapping, foreign = _overlapping([storage for storage, _, _ in untracked.values()]), ForeignMemory()
     borrowed = []
     for storage, label, tensors in untracked.values():
-        if id(storage) in overlapping or storage.resizable() or storage.nbytes() < shared.min_size:
+        if id(storage) in overlapping or storage.resizable() or storage.nbytes() < memory.budget.min_size:
             (record := registry.track(storage)).set_label(label)
             # An export holds a tensor on the storage. Looking for its view is slow, so that is checked first.
             is_held = tensor_count(storage) > len(tensors) or any(map(is_held_by_cpp, tensors.values()))
@@ -71,36 +73,36 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
                 or names.is_pointed_at(storage)
                 or (is_held and foreign.has_views(storage))
             ):
-                record.offloadable = False
+                native.set_offloadable(record, False)
             elif record.offloadable:
                 record.name = names.let_move(storage)
         else:
             borrowed.append((storage, label, tensor_count(storage) > len(tensors)))
-    shared.clock += 1
+    memory.residency.tick()
     memory.forget_overhead(of_this_step=True)  # which these tensors were part of
     memory.make_room(0)
     for storage, label, aliased in borrowed:
         verify_guarded(storage)
         stays = storage.device.type != "cpu" or foreign.is_seen_by_others(storage, has_other_tensors=aliased)
-        memory.make_room(storage.nbytes())
-        memory.before_allocation(storage.nbytes())
+        native.make_room(storage.nbytes(), FOR_A_FETCH)
         (record := registry.track(storage)).set_label(label)
         if not (stays or names.is_pointed_at(storage)):
             record.name = names.let_move(storage)
-            _copy_in(memory.residency, record, storage, keep_old=aliased)
-        shared.clock += 1
+            _copy_in(record, storage, keep_old=aliased)
+        memory.residency.tick()
     memory.check_device()
 
 
-def _copy_in(residency: Residency, record: StorageRecord, storage: Storage, *, keep_old: bool) -> None:
+def _copy_in(record: StorageRecord, storage: Storage, *, keep_old: bool) -> None:
     """Moves a storage from a mapped file or an array into memory that can be freed, ties and views intact."""
-    memory, record.skew = residency.copy_of(storage)
+    record.skew = address_of(storage) % _ALIGNMENT
+    memory = new_storage(record.size + record.skew, storage.device)
+    memory = (memory[record.skew :] if record.skew else memory).copy_(storage)
     if keep_old:  # a NumPy view would dangle
         vars(storage)["_teraio_old_memory"] = memory
-    native.exchange(record.key, impl_of(memory), RESIDENT)
+    native.refill(record, impl_of(memory))
     unguard(storage)
-    record.offloadable = True
-    native.arm(record.key)
+    native.set_offloadable(record, True)
 
 
 def _overlapping(storages: list[Storage]) -> set[int]:

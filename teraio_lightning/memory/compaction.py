@@ -1,84 +1,88 @@
-"""Keeps the CUDA allocator from failing on fragmentation.
+"""The decisions that keep the CUDA allocator from failing on fragmentation.
 
-Offloading frees blocks all over the pool, so enough free bytes need not include a free block that is large
-enough. Before such a request, the range that is cheapest to clear is cleared. Its storages move to free
-blocks elsewhere, by copies on the compute stream that nothing waits for, or else are evicted.
-
-The gate keeps a map of the pool (gate/layout.h), since the allocator's snapshots are too slow to take for
-each allocation. It also chooses the range.
+The gate clears a range of the allocator's pool by copying storages elsewhere; see Note [Compaction] in
+gate/room.h. It keeps a map of the pool, since the allocator's snapshots are too slow to take for each
+allocation. This module draws that map, and chooses what to evict when copies alone cannot clear a range.
 """
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import inf
 
-from teraio_lightning.backends import Device
-from teraio_lightning.backends.cuda_allocator import ALIGNMENT, LARGEST_SMALL_BLOCK
+from teraio_lightning.backends.cuda_allocator import CachingAllocator
 from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import EVICTING, FETCHING, RESIDENT, shared
 from teraio_lightning.memory.eviction import NextUse, can_evict
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.memory.residency import Residency
-from teraio_lightning.torch_private import Storage, address_of, profiler_label
-from teraio_lightning.units import round_up
 
 # A storage that is evicted in another's place has at most twice its size, and is twice as far from use.
 _LARGER, _LATER = 2, 2
 # A single flush often leaves no harm, and rebuilding the pool may write to the drive.
 _FEWEST_FLUSHES = 2
-_CHEAP, _ANY_COST = 8, 1 << 62  # in bytes copied on the device: for each byte wanted, and in all
 
 
 class Compactor:
-    """Moves or evicts resident storages to make way for an allocation."""
+    """Owns what is known of the pool's shape."""
 
     def __init__(
         self,
         registry: StorageRegistry,
         residency: Residency,
-        device: Device,
-        evict: Callable[[StorageRecord], bool],
-        wait_for: Callable[[StorageRecord], None],
-        next_use: NextUse,
+        allocator: CachingAllocator,
+        evict: Callable[[StorageRecord, bool], bool],
+        time_to_use: NextUse,
     ) -> None:
-        """`next_use` is infinite where it is unknown, or is not to be considered."""
-        assert device.allocator is not None
-        self._registry, self._residency = registry, residency
-        self._device, self._allocator = device, device.allocator
-        self._evict, self._wait_for, self._next_use = evict, wait_for, next_use
-        self._free_elsewhere = -1  # in the large blocks of other streams, at the last snapshot
+        """`time_to_use` is infinite where it is unknown, or is not to be considered.
+
+        `evict` is told whether the storage only lay in the way, so that there is room to fetch it early.
+        """
+        self._registry, self._residency, self._allocator = registry, residency, allocator
+        self._evict, self._time_to_use = evict, time_to_use
         self._flushes = 0  # the allocator's count when the pool's shape was last looked at
         self._steps_since_rebuilt, self._patience = inf, 1
-        shared.compacting = True
 
-    def make_contiguous(self, size: int, *, can_wait: bool) -> bool:
-        """False if no range can be cleared. An allocation then makes the allocator flush.
-
-        A caller that `can_wait` clears a range only by copies. Evicting would undo other prefetches.
-        """
-        if size <= max(LARGEST_SMALL_BLOCK, shared.largest_free):
-            return True
-        with profiler_label("teraio: compaction"):
-            self._residency.collect()
-            self._residency.poll()
-            while size > shared.largest_free and self._residency.free_one():
-                pass
-            if size > shared.largest_free and self._unexplained_bytes():
-                self._take_snapshot()
-            if size > shared.largest_free:
-                stop, most = ctypes.c_int64(), size * _CHEAP if can_wait else _ANY_COST
-                records = self._registry.listed(native.choose(size, most, ctypes.addressof(stop)))
-                self._clear(range(stop.value - round_up(size, ALIGNMENT), stop.value), records)
-        return size <= shared.largest_free
+    def map_the_pool(self) -> None:
+        segments = self._allocator.segments()
+        if self._allocator.grow(segments):
+            segments = self._allocator.segments()
+        native.map_the_pool(
+            [[segment.blocks[0][0], sum(segment.blocks[-1][:2])] for segment in segments],
+            [[start, start + size] for segment in segments for start, size, free in segment.blocks if free],
+        )
 
     def check(self) -> None:
         """Forgets the map if unseen code has allocated in it, or emptied the cache."""
-        if self._unexplained_bytes() < 0:
-            native.clear_layout()
-            self._free_elsewhere = -1
+        if native.unexplained_bytes() < 0:
+            native.map_the_pool([], [])
+
+    def substitute(self, record: StorageRecord, start: int, stop: int) -> bool:
+        """For a storage in that range which no free block can take: frees one outside that is needed later.
+
+        A read cannot overtake the prefetches on the link, so a storage that is needed soon would come late.
+        """
+        if (wait := self._time_to_use(record)) == inf:
+            return False
+        others = (
+            other
+            for other in self._registry.offloadable()
+            if record.size <= other.size <= _LARGER * record.size and can_evict(other)
+            if not (other.on_side_stream or other.last_use == self._residency.clock)
+            if not start - other.size < other.address < stop
+        )
+        other = max(others, key=self._time_to_use, default=None)
+        if other is None or self._time_to_use(other) <= _LATER * wait or not self._evict_for_now(other):
+            return False
+        native.wait(other)
+        return bool(native.free(other))
+
+    def evict_from_the_way(self, record: StorageRecord) -> None:
+        if record.last_use != self._residency.clock:
+            self._evict_for_now(record)
+
+    def _evict_for_now(self, record: StorageRecord) -> bool:
+        return self._evict(record, self._time_to_use(record) < inf)
 
     def is_scattered(self) -> bool:
         """Whether tensors from before training, or flushes, keep the pool from being one range."""
@@ -108,81 +112,3 @@ class Compactor:
         self._patience = 2 * self._patience if self._steps_since_rebuilt == self._patience else 1
         self._steps_since_rebuilt = 0
         return True
-
-    def _unexplained_bytes(self) -> int:
-        return self._allocator.stats().large_free - self._free_elsewhere - shared.free_bytes
-
-    def _take_snapshot(self) -> None:
-        segments = self._allocator.segments()
-        if self._allocator.grow(segments):
-            segments = self._allocator.segments()
-        native.clear_layout()
-        for segment in segments:
-            native.add_segment(segment.blocks[0][0], sum(segment.blocks[-1][:2]))
-            for address, size, free in segment.blocks:
-                if free:
-                    native.add_free(address, size)
-        for record in self._registry.offloadable():
-            memory = record.buffer if record.state == FETCHING else record()
-            if memory is not None and record.state in (RESIDENT, EVICTING, FETCHING):
-                native.place(record.key, address_of(memory))
-        self._free_elsewhere = self._allocator.stats().large_free - shared.free_bytes
-
-    def _clear(self, window: range, records: list[StorageRecord]) -> None:
-        inside: list[Storage] = []  # held, so that the allocator turns to other free blocks
-        targets = {
-            record: self._allocate_outside(window, record.size, inside)
-            for record in records
-            if record.state != EVICTING
-        }
-        stranded = [record for record, target in targets.items() if target is None]
-        for record, other in self._substitutes(stranded, window):
-            if self._evict(other):
-                self._wait_for(other)
-                self._residency.free(other)
-                targets[record] = self._allocate_outside(window, record.size, inside)
-        while inside:
-            native.add_free(address_of(inside[-1]), inside.pop().nbytes())
-        for record, target in targets.items():
-            self._wait_for(record)
-            if target is not None:
-                self._residency.relocate(record, target)
-            elif record.state == RESIDENT and record.last_use != shared.clock:
-                self._evict(record)
-        for record in records:
-            self._wait_for(record)
-            self._residency.free(record)
-
-    def _substitutes(
-        self, stranded: list[StorageRecord], window: range
-    ) -> Iterator[tuple[StorageRecord, StorageRecord]]:
-        """For storages that no free block can take: one outside the window that is better to evict.
-
-        A read cannot overtake the prefetches on the link, so a storage that is needed soon would come late.
-        """
-        if not (stranded := [record for record in stranded if self._next_use(record) < inf]):
-            return
-        others = [
-            other
-            for other in filter(can_evict, self._registry.offloadable())
-            if not (other.on_side_stream or other.last_use == shared.clock)
-            and not window.start - other.size < other.address < window.stop
-        ]
-        others.sort(key=self._next_use, reverse=True)
-        for record in stranded:
-            later = shared.now + _LATER * (self._next_use(record) - shared.now)
-            other = next(
-                (other for other in others if record.size <= other.size <= _LARGER * record.size), None
-            )
-            if other is not None and self._next_use(other) > later:
-                others.remove(other)
-                yield record, other
-
-    def _allocate_outside(self, window: range, size: int, inside: list[Storage]) -> Storage | None:
-        while shared.largest_free >= size:
-            address = address_of(memory := self._device.allocate(size))
-            native.take(address, size)
-            if address >= window.stop or address + size <= window.start:
-                return memory
-            inside.append(memory)
-        return None

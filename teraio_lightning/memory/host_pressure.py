@@ -51,7 +51,7 @@ class HostPressure:
         if affordable <= arena.capacity:
             self._last_short = time.monotonic()
         elif time.monotonic() - self._last_short > _CALM_SECONDS:
-            arena.extents.capacity = affordable
+            self._memory.exclusively(self._memory.residency.set_host_capacity, affordable)
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from weakref import WeakKeyDictionary, WeakSet
 
-from teraio_lightning.backends.device import unmapped_address
+from teraio_lightning.gate.library import native
 from teraio_lightning.torch_private import Storage, address_of
 
 
@@ -51,7 +51,9 @@ class Names:
     def where_it_is(self, storage: Storage) -> Name:
         """For a storage that cannot move, at least for now."""
         if (name := self._untracked.get(storage)) is None:
-            start = unmapped_address(storage.nbytes()) if self.is_taken(storage) else address_of(storage)
+            start = (
+                native.unmapped_address(storage.nbytes()) if self.is_taken(storage) else address_of(storage)
+            )
             name = self._untracked[storage] = Name(start, moves=False)
         return name
 

@@ -40,7 +40,7 @@ class Pins:
         """The caller has made the storages resident, and marked them as changed."""
         if pinned := [record for record in records if record.offloadable]:
             for record in pinned:
-                record.pins += 1
+                record.loans += 1
             self._count += 1
             self.active[self._count] = _Pin(pinned, until, yields, ends_by_itself)
             if len(self.active) > 2 * self._after_last_release + 64:  # no operator may wake Python for long
@@ -63,12 +63,9 @@ class Pins:
             self._release(number)
         return bool(number)
 
-    def holds(self, record: StorageRecord) -> bool:
-        return bool(record.pins) and any(record in pin.records for pin in self.active.values())
-
     def any_ends_by_itself(self) -> bool:
         return any(pin.ends_by_itself for pin in self.active.values())
 
     def _release(self, number: int) -> None:
         for record in self.active.pop(number).records:
-            record.pins -= 1
+            record.loans -= 1

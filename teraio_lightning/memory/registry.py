@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.shared import DEAD
 from teraio_lightning.memory.names import Names
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.torch_private import Storage, impl_of, parts_of, storage_of, tree_leaves
@@ -28,6 +27,8 @@ class StorageRegistry:
             record = StorageRecord.from_address(key)
             record.key, record.owner = key, native.share(key)
             self.wrapped[key] = record
+            if record.cast_of and (weight := self.wrapped.get(record.cast_of)) and weight.label:
+                record.set_label(("weights", f"{weight.label[1]} in 16 bits"))
         return record
 
     def find(self, storage: Storage) -> StorageRecord | None:
@@ -42,23 +43,28 @@ class StorageRegistry:
         return [record for record in map(self.find, storages_in(tree)) if record]
 
     def all(self) -> list[StorageRecord]:
-        return self.listed(native.list(True))
+        return self.wrap(native.list(True))
 
     def offloadable(self) -> list[StorageRecord]:
-        return self.listed(native.list(False))
+        return self.wrap(native.list(False))
 
-    def listed(self, count: int) -> list[StorageRecord]:
-        """The records that the gate's last function has listed."""
-        keys = (ctypes.c_int64 * count).from_address(native.listed())[:] if count else ()
+    def wrap(self, keys: list[int]) -> list[StorageRecord]:
         wrapped = self.wrapped
         return [wrapped.get(key) or self.at(key) for key in keys]
 
     def take_dead(self, *, small_too: bool) -> Iterator[StorageRecord]:
-        """The wrapped records whose storages have died. See Note [Deaths] in gate/registry.h."""
-        native.sweep(small_too)
-        while shared.deaths:
-            if record := self.wrapped.pop(native.pop_dead(), None):
-                yield record
+        """The wrapped records whose storages have died. See Note [Deaths] in gate/registry.h.
+
+        One that is not DEAD yet still has a transfer. It comes again once the caller has ended that.
+        """
+        keys = native.take_dead(small_too)
+        while keys:
+            if (record := self.wrapped.get(key := keys.pop())) is None:
+                continue
+            has_transfer = record.state != DEAD
+            yield record if has_transfer else self.wrapped.pop(key)
+            if has_transfer:
+                keys += native.take_dead(False)
 
 
 def storages_in(tree: Any) -> Iterable[Storage]:

@@ -1,7 +1,6 @@
-"""The moves between a storage's states. Memory is never freed before its copy is complete.
+"""Python's part in moving storages: the drives, checksums, and what to do when a transfer fails.
 
-A storage that is away keeps its size, and points at a placeholder. On a GPU that is an address that faults.
-On the CPU it is a mapping of the storage's copy, so that a forked child can still read it.
+The gate makes every change of state, and all copies to and from the host tier (gate/residency.h).
 
 Note [Interruptions]
 An exception can come between any two lines: a second Ctrl-C, a MemoryError, a bug. So only two things must
@@ -11,142 +10,149 @@ copies of an EVICTED or FETCHING storage are complete. `recover` rebuilds everyt
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import weakref
 from collections.abc import Callable
 
-from teraio_lightning.backends.store import Store
-from teraio_lightning.backends.transfer import Transfer
+from teraio_lightning.backends.store import Store, Traffic
 from teraio_lightning.errors import OffloadError
-from teraio_lightning.gate.library import native
-from teraio_lightning.gate.shared import DEAD, DROPPED, EVICTED, EVICTING, FETCHING, RESIDENT, shared
+from teraio_lightning.gate.library import native, set_troubled
+from teraio_lightning.gate.shared import DEAD, EVICTED, EVICTING, FETCHING, RESIDENT, orders, status
 from teraio_lightning.memory.checksum import checksum, has_checksum
 from teraio_lightning.memory.host_copies import HostCopies
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
-from teraio_lightning.torch_private import Storage, address_of, impl_of
+from teraio_lightning.planner.measurement import STALL
+from teraio_lightning.torch_private import Storage, impl_of, storage_at, storage_if_alive
 from teraio_lightning.units import format_size
 
-_ALIGNMENT = 64
+_TRACKS = ("host read", "host write", STALL)  # `Track` in gate/link.h
 
 
 class Residency:
-    """Owns each storage's state, copies and transfer. It carries out moves, and decides on none."""
+    """Owns each storage's copy on a drive and its transfer. It carries out moves, and decides on none."""
 
     def __init__(self, registry: StorageRegistry, store: Store) -> None:
         self._registry, self._store, self._device = registry, store, store.device
-        self.host_copies = HostCopies(registry, store)
+        self._host_copies = HostCopies(registry, store)
         self.in_flight: set[StorageRecord] = set()  # with a transfer that I/O threads carry out
-        self.evicting = 0  # bytes
-        self.offloading = False  # whether anything has ever left memory
         self.writable = True
         self.write_failure: OffloadError | None = None  # until an operator has raised it
         self.read_failure: OffloadError | None = None
         self.on_death: list[Callable[[StorageRecord], None]] = []
         self.on_offloading: Callable[[], object] = tuple
-        self._freeable: list[tuple[float, int, StorageRecord]] = []  # evicting, with a complete copy
-        self._order = itertools.count()
-        self._downloading: dict[StorageRecord, None] = {}  # evicting on a stream, in its order
+        orders.host_address, orders.host_slab = store.host.memory.address, store.host.slab_size
+        self.set_host_capacity(store.host.capacity)
+        store.device.share_streams()
 
-    def evict(self, record: StorageRecord, *, to_host: bool) -> bool:
+    @property
+    def offloading(self) -> bool:
+        """Whether anything has ever left memory."""
+        return bool(orders.offloading)
+
+    @property
+    def evicting(self) -> int:
+        """The bytes that are on their way out, or could be freed."""
+        return status.evicting
+
+    @property
+    def clock(self) -> int:
+        """Storages whose `last_use` is this are the running operator's, and must stay."""
+        return status.clock
+
+    def tick(self) -> None:
+        """Lets the last operator's storages leave."""
+        native.make_resident([])
+
+    def traffic(self) -> Traffic:
+        return self._store.traffic()._replace(host_read=status.host_read, host_written=status.host_written)
+
+    def totals(self) -> tuple[int, int, int]:
+        """The bytes recomputed, the fetches outside the plan, and their bytes."""
+        return status.recomputed, status.unplanned_fetches, status.unplanned_bytes
+
+    def start_measuring(self) -> None:
+        orders.measuring = True
+
+    def stop_measuring(self) -> list[tuple[str, float, float, int]]:
+        """The copies and stalls that have ended: each one's track, start, end and bytes."""
+        orders.measuring, values = False, native.take_spans()
+        columns = zip(values[::4], values[1::4], values[2::4], values[3::4], strict=True)
+        return [(_TRACKS[int(track)], start, end, int(size)) for track, size, start, end in columns]
+
+    def set_host_capacity(self, capacity: int) -> None:
+        """The gate asks `page_lock` again before it next uses the tier, which may have given RAM back."""
+        self._store.host.capacity = orders.host_capacity = capacity
+        orders.host_ready = 0
+
+    def page_lock(self, end: int) -> None:
+        orders.host_ready = self._store.page_lock(end)
+
+    def start_offloading(self) -> None:
+        if not orders.offloading:
+            orders.offloading = True
+            self.on_offloading()
+
+    def evict(self, record: StorageRecord, to_host: bool) -> bool:
         """Starts to evict a resident storage. False if it cannot be written."""
         if (storage := record()) is None or record.state != RESIDENT:
             return False
-        self._start_offloading()
+        self.start_offloading()
         to_host = to_host or not self._store.files
         if record.exposed and to_host and self._device.runs_ahead and self.writable:
             self.mark_dirty(record)  # comparing checksums would stop the host, which copying again does not
         self._check_copies(record, storage)
-        self.host_copies.keep(record)
-        copy = None
-        if not to_host and self.writable:
-            self.host_copies.release(record)
-        elif record.host_copy is None and self.writable:
-            copy = record.host_copy = self.host_copies.reserve(record)
-        if record.host_copy is None and record.ssd_copy is None:
-            if not (self.writable and self._store.files):
-                return False
-            try:
-                copy = record.ssd_copy = self._store.reserve_ssd(record.size)
-            except OSError as error:
-                self._write_failed(record, error)
-                return False
-        record.state, record.watched = EVICTING, True
-        self.evicting += record.size
-        if copy is None:
-            self._mark_freeable(record)
+        if (to_host if self.writable else record.host_end) and self._host_copies.evict(record):
             return True
-        self._begin_transfer(record, transfer := self._store.write(record, copy, 0, record))
-        if transfer.on_stream:
-            record.buffer, self._downloading[record] = storage, None
-        return True
-
-    def free_one(self) -> bool:
-        """Frees the evicting storage with a complete copy that is needed last. False if there is none."""
-        while self._freeable:
-            if self.free(heapq.heappop(self._freeable)[2]):
-                return True
-        return False
-
-    def next_download(self) -> StorageRecord | None:
-        """The evicting storage that a stream will have copied first."""
-        return next(iter(self._downloading), None)
-
-    def free(self, record: StorageRecord) -> bool:
-        """Frees a storage if it is evicting and its copy is complete."""
-        if record.state != EVICTING or record.transfer:
+        native.release_host_copy(record)
+        if record.ssd_copy:
+            native.evict_to_drive(record)
+            self._end_write(record)
+            return True
+        if not (self.writable and self._store.files):
             return False
-        if (storage := record()) is None:
-            self.collect(small_too=True)
-            return True
-        copy = record.host_copy or record.ssd_copy
-        assert copy is not None
-        placeholder = (
-            self._store.map(copy) if self._device.reads_host else self._device.placeholder(record.size)
-        )
-        self._take_memory(record, storage, placeholder, EVICTED)
-        self.evicting -= record.size
+        try:
+            record.watched, record.ssd_copy = True, self._store.reserve_ssd(record.size)
+        except OSError as error:
+            self._write_failed(record, error)
+            return False
+        native.evict_to_drive(record)
+        record.transfer = self._store.write(record, record.ssd_copy, 0, record)
+        self.in_flight.add(record)
         return True
 
-    def fetch(self, record: StorageRecord, priority: float) -> None:
-        """Starts to read an evicted storage into new memory. The caller has made room."""
-        copy = record.host_copy or record.ssd_copy
-        assert copy is not None and record.state == EVICTED
-        buffer = record.buffer = self._allocate(record.size, record.skew)
-        self._begin_transfer(record, self._store.read(weakref.ref(buffer), copy, priority, record))
-        record.state = FETCHING
-        shared.resident += record.size
-        self._place(record, buffer)
-        if record.on_side_stream:
-            self._device.record_streams(buffer)
+    def read(self, record: StorageRecord, memory: int, is_urgent: bool) -> None:
+        """Starts to read the storage's copy from the drive, into memory that the gate has allocated."""
+        assert record.ssd_copy is not None
+        record.buffer = buffer = storage_if_alive(memory)
+        priority = -1 if is_urgent else record.due
+        record.transfer = self._store.read(weakref.ref(buffer), record.ssd_copy, priority, record)
+        self.in_flight.add(record)
 
-    def cancel(self, record: StorageRecord) -> None:
-        """Calls off an eviction or a fetch, if the storage is in one."""
-        if record.state == EVICTING:
-            if record.transfer and not self._cancel_transfer(record):
-                self.mark_dirty(record)
-            self.evicting -= record.size
-            record.state = RESIDENT
-            self.host_copies.offer(record)
-        elif record.state == FETCHING:
-            self._cancel_transfer(record)
-            self._vacate(record)
-            record.state = EVICTED
-            shared.resident -= record.size
+    def cancel_transfer(self, record: StorageRecord) -> None:
+        """Part of `native.cancel`."""
+        if (transfer := record.transfer) is None:
+            return
+        succeeded = transfer.cancel()
+        self._end_transfer(record)
+        if self._store.threads.hung:  # a late write must not land on space that was handed out again
+            self._write_failed(record, TimeoutError("the drive stopped responding"))
+        elif transfer.error and record.state == EVICTING:
+            self._write_failed(record, transfer.error)
+        if record.state == EVICTING and not succeeded:
+            self.mark_dirty(record)
 
     def mark_dirty(self, record: StorageRecord) -> None:
         """A storage that is in memory is about to change, so its copies are of no more use."""
-        record.checksum, record.exposed = None, False
-        self.host_copies.release(record)
-        if copy := record.ssd_copy:
-            record.ssd_copy = None
+        native.release_host_copy(record)
+        copy, record.ssd_copy, record.checksum = record.ssd_copy, None, None
+        record.watched = record.exposed = False
+        if copy:
             self._store.release(copy)
 
     def expose(self, record: StorageRecord) -> None:
         """Unseen code may change this resident storage. A weight's copy on the drive stays unless it does."""
         storage = record()
-        has_copy = record.ssd_copy or (record.host_copy and not self._device.runs_ahead)
+        has_copy = record.ssd_copy or (record.host_end and not self._device.runs_ahead)
         if (
             has_copy
             and record.is_weight
@@ -155,7 +161,7 @@ class Residency:
         ):
             if record.checksum is None:
                 record.checksum = checksum(storage)
-            record.exposed = True
+            record.watched = record.exposed = True
             if record.checksum is not None:
                 return
         self.mark_dirty(record)
@@ -168,7 +174,7 @@ class Residency:
             record.exposed = False
 
     def poll(self) -> None:
-        """Takes note of finished transfers."""
+        """Takes note of the transfers that the drives have finished."""
         finished = self._store.threads.finished
         while finished:
             transfer = finished.popleft()
@@ -176,7 +182,7 @@ class Residency:
                 self._finish(transfer.owner)
 
     def wait(self, record: StorageRecord | None = None) -> None:
-        """Waits for that storage's transfer, or else for any."""
+        """Waits for that storage's transfer to or from a drive, or else for any."""
         threads = self._store.threads
         try:
             if record is None:
@@ -184,73 +190,26 @@ class Residency:
             elif transfer := record.transfer:
                 transfer.expedite()
                 transfer.wait()
-                if transfer.on_stream:
-                    self._finish(record)
         except OffloadError as hang:
             self.writable, self.write_failure, self.read_failure = False, hang, hang
-            shared.troubled = True
+            set_troubled(True)
             for stuck in list(self.in_flight):
-                self.cancel(stuck)
+                native.cancel(stuck)
         self.poll()
 
-    def drop(self, record: StorageRecord) -> None:
-        """Frees a resident storage that can be recomputed."""
-        self._start_offloading()
-        if (storage := record()) is not None and record.state == RESIDENT:
-            self.host_copies.release(record)
-            self._take_memory(record, storage, self._device.placeholder(record.size), DROPPED)
-
     def track_dropped(self, size: int) -> tuple[Storage, StorageRecord]:
-        """A new storage that has no memory until `refill`."""
-        self._start_offloading()
-        record = self._registry.track(storage := self._device.placeholder(size))
-        record.state, record.offloadable = DROPPED, True
-        shared.resident -= size
+        """A new storage that has no memory until `native.refill`."""
+        storage = storage_at(native.unmapped_address(size), self._registry.device, size)
+        native.set_offloadable(record := self._registry.track(storage), True)
+        native.drop(record)
         return storage, record
-
-    def refill(self, record: StorageRecord, contents: Storage) -> None:
-        """Gives a dropped storage the memory of one that has just been computed, which is then forgotten."""
-        made = self._registry.find(contents)
-        assert made is not None and made.state == RESIDENT
-        if record.on_side_stream:
-            self._device.record_streams(contents)
-        native.forget(made.key)
-        self._place(record, contents)
-        self.give_memory(record, contents)
-        shared.resident += record.size
-        record.last_use = shared.clock
-
-    def give_memory(self, record: StorageRecord, contents: Storage) -> None:
-        """Makes a storage resident with the memory of `contents`. The caller counts those bytes."""
-        if (_alive := record()) is None:
-            record.state = RESIDENT  # for `collect`, which will take it off the count again
-        else:
-            native.exchange(record.key, impl_of(contents), RESIDENT)
-        self.host_copies.offer(record)
-
-    def relocate(self, record: StorageRecord, memory: Storage) -> None:
-        """Moves a resident storage to other memory on the device, in stream order."""
-        if record.state == RESIDENT and (storage := record()) is not None:
-            self._device.copy(memory, storage)
-            self._vacate(record)
-            self._place(record, memory)
-            native.exchange(record.key, impl_of(memory), RESIDENT)
-
-    def copy_of(self, storage: Storage) -> tuple[Storage, int]:
-        """An untracked copy with the same skew, and that skew."""
-        skew = address_of(storage) % _ALIGNMENT
-        memory = self._allocate(storage.nbytes(), skew)
-        memory.copy_(storage)
-        return memory, skew
 
     def collect(self, *, small_too: bool = False) -> None:
         """Gives up the transfers and copies of storages that have died."""
         for record in self._registry.take_dead(small_too=small_too):
-            if record.state != DEAD:  # the gate leaves these to us, with their bytes still counted
-                self.cancel(record)
-                shared.resident -= record.size * (record.state == RESIDENT)
-                self._vacate(record)
-                record.state = DEAD
+            if record.state != DEAD:  # its transfer was still running
+                native.forget(record)
+                continue
             if record.watched:
                 self.mark_dirty(record)
             for listener in self.on_death:
@@ -259,100 +218,48 @@ class Residency:
     def recover(self) -> None:
         """Starts afresh after an exception inside the runtime. See Note [Interruptions]."""
         self._store.cancel_transfers()
-        records = list(self._registry.wrapped.values())
+        records, self.in_flight = list(self._registry.wrapped.values()), set()
         for record in records:
             record.transfer = record.buffer = None
-            record.in_transit = False
-            record.state = {EVICTING: RESIDENT, FETCHING: EVICTED}.get(record.state, record.state)
-            if record.state == EVICTED:
-                self._vacate(record)
-            else:
-                record.ssd_copy = record.host_copy = record.checksum = None
-                record.exposed = False
-        self._store.keep_only({copy for r in records for copy in (r.ssd_copy, r.host_copy) if copy})
-        self.in_flight, self._freeable, self._downloading = set(), [], {}
-        self.host_copies, self.evicting = HostCopies(self._registry, self._store), 0
+            native.cancel(record)
+            if record.state != EVICTED:
+                record.ssd_copy = None
+                self.mark_dirty(record)
+        self._store.keep_only({record.ssd_copy for record in records if record.ssd_copy})
         self.collect(small_too=True)
-        shared.resident = sum(record.size for record in self._registry.all() if record.state == RESIDENT)
-
-    def _allocate(self, size: int, skew: int) -> Storage:
-        memory = self._device.allocate(size + skew)
-        shared.until_check -= size
-        return memory[skew:] if skew else memory
-
-    def _take_memory(self, record: StorageRecord, storage: Storage, placeholder: Storage, state: int) -> None:
-        if record.on_side_stream:
-            self._device.record_streams(storage)
-        self._vacate(record)
-        native.exchange(record.key, impl_of(placeholder), state)
-        shared.resident -= record.size
-
-    def _place(self, record: StorageRecord, memory: Storage) -> None:
-        if shared.compacting:
-            native.place(record.key, address_of(memory))
-
-    def _vacate(self, record: StorageRecord) -> None:
-        if record.address:
-            # The allocator holds memory back for the streams that it was recorded on.
-            native.vacate(record.key, not record.on_side_stream)
-
-    def _start_offloading(self) -> None:
-        if not self.offloading:
-            self.offloading, shared.plentiful = True, 0
-            self.on_offloading()
-
-    def _mark_freeable(self, record: StorageRecord) -> None:
-        if len(self._freeable) > 2 * len(self._registry.wrapped):  # cancelling leaves entries behind
-            valid = {entry[2]: entry for entry in self._freeable if entry[2].state == EVICTING}
-            self._freeable = sorted(valid.values())
-        heapq.heappush(self._freeable, (-record.due, next(self._order), record))
-
-    def _begin_transfer(self, record: StorageRecord, transfer: Transfer) -> None:
-        record.transfer, record.in_transit = transfer, True
-        if not transfer.on_stream:
-            self.in_flight.add(record)
-
-    def _cancel_transfer(self, record: StorageRecord) -> bool:
-        """Returns whether it had already succeeded."""
-        transfer = record.transfer
-        assert transfer is not None
-        succeeded = transfer.cancel()
-        self._end_transfer(record)
-        if self._store.threads.hung:  # a late write must not land on space that was handed out again
-            self._write_failed(record, TimeoutError("the drive stopped responding"))
-        elif transfer.error and record.state == EVICTING:
-            self._write_failed(record, transfer.error)
-        return succeeded
 
     def _finish(self, record: StorageRecord) -> None:
-        transfer = record.transfer
-        assert transfer is not None
-        if record.state == FETCHING and not transfer.error:
-            assert record.buffer is not None
-            if record.host_copy is None and record.ssd_copy:
-                self._store.verifier.check(record.ssd_copy, record.buffer)
-            self.give_memory(record, record.buffer)
-        elif record.state == FETCHING:
+        transfer, copy, buffer = record.transfer, record.ssd_copy, record.buffer
+        assert transfer is not None and copy is not None
+        if transfer.error and record.state == FETCHING:
             self.read_failure = OffloadError(
                 f"Reading {format_size(record.size)} back from {self._store.describe()} failed: "
                 f"{transfer.error}. Check the drive, and resume from the last checkpoint."
             )
         if transfer.error:
-            self.cancel(record)
+            native.cancel(record)
             return
         self._end_transfer(record)
-        if record.state == EVICTING:
-            self._mark_freeable(record)
+        if buffer is None:
+            self._end_write(record)
+        else:
+            self._store.verifier.check(copy, buffer)
+            native.finish(record, 0)
+
+    def _end_write(self, record: StorageRecord) -> None:
+        """The storage's copy is complete, so the gate may free it. On the CPU it then maps that copy."""
+        assert record.ssd_copy is not None
+        mapping = self._store.map(record.ssd_copy) if self._device.reads_host else None
+        native.finish(record, 0 if mapping is None else impl_of(mapping))
 
     def _end_transfer(self, record: StorageRecord) -> None:
         record.transfer = record.buffer = None
-        record.in_transit = False
         self.in_flight.discard(record)
-        self._downloading.pop(record, None)
 
     def _write_failed(self, record: StorageRecord, error: BaseException) -> None:
         if self.writable:
-            self.writable, shared.troubled = False, True
+            self.writable = False
+            set_troubled(True)
             self.write_failure = OffloadError(
                 f"Writing {format_size(record.size)} to {self._store.describe()} failed: {error}. "
                 "No tensor was lost, so a checkpoint can still be saved. "

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from teraio_lightning.errors import BudgetError
 from teraio_lightning.frames import modules_at_work
-from teraio_lightning.memory.budget import Budget
+from teraio_lightning.memory.budget import Budget, BudgetError
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.torch_private import has_storage, parts_of, storage_of, tree_leaves
 from teraio_lightning.units import MIB, format_size, round_up
@@ -96,7 +95,7 @@ class Shortage(NamedTuple):
         if small > budget.total / 4:
             advice.append(f"lower min_tensor_size: {format_size(small)} is in tensors too small to move")
         if "compiled" in self.operator:
-            advice.append("compile the model's blocks one by one: a compiled graph is one operator")
+            advice.append("compile the model's blocks one by one: teraio cannot look inside this graph")
         shapes = ", ".join(" x ".join(map(str, shape)) or "a scalar" for shape in self.shapes)
         where = (f" on {shapes}" if shapes else "") + (f", at or after {self.module}" if self.module else "")
         # The allocator's refusal does not tell how much would have done.

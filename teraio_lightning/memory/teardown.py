@@ -13,10 +13,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from teraio_lightning.backends.copies import Copy
 from teraio_lightning.backends.integrity import verify_guarded
 from teraio_lightning.errors import OffloadError
 from teraio_lightning.gate.library import native, run_postponed
-from teraio_lightning.gate.shared import DROPPED, EVICTED, FETCHING, shared
+from teraio_lightning.gate.shared import DROPPED, EVICTED, FETCHING
 from teraio_lightning.memory.eviction import can_evict
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
@@ -24,6 +25,7 @@ from teraio_lightning.torch_private import (
     Storage,
     base_of,
     has_storage,
+    impl_of,
     is_wrapper,
     parts_of,
     storage_of,
@@ -60,12 +62,13 @@ class Teardown:
         memory, device = self._memory, self._memory.device
         memory.pins.release_finished()
         self._residency.collect(small_too=True)
-        room = shared.limit
+        budget = memory.budget
+        room = budget.limit
         if not device.reads_host:
             device.stop()
             card = int(device.free_memory(1) * _ROOM) - memory.budget.overhead
             room = max(min(room, card), card if all_or_none else 0)
-        if shared.live > room and self._residency.offloading:
+        if budget.live > room and self._residency.offloading:
             if device.reads_host:
                 self._map_in_place()
             else:
@@ -73,9 +76,9 @@ class Teardown:
                 self._move_to_cpu(
                     self._registry.all() if all_or_none else self._registry.gather(tensors), tensors
                 )
-                if shared.live > card:
+                if budget.live > card:
                     self._move_to_cpu(self._registry.all(), tensors)
-                if shared.live > card and (away := [r for r in self._registry.all() if r.state]):
+                if budget.live > card and (away := [r for r in self._registry.all() if r.state]):
                     if not for_good:
                         return False
                     self._abandon(away)
@@ -84,16 +87,16 @@ class Teardown:
 
     def _abandon(self, records: list[StorageRecord]) -> None:
         for record in records:
-            self._residency.cancel(record)
+            native.cancel(record)
             if record.state:
-                native.forbid(record.key)
-                native.forget(record.key)
+                native.forbid(record)
+                native.forget(record)
         self._residency.collect(small_too=True)
 
     def _load_the_rest(self) -> None:
         memory = self._memory
         memory.lift_budget()
-        if (away := shared.live - shared.resident) > GIB:
+        if (away := memory.budget.live - memory.budget.resident) > GIB:
             self._log(f"bringing {format_size(away)} of tensors back to {self._registry.device}")
             run_postponed()
         for record in self._registry.all():
@@ -105,7 +108,7 @@ class Teardown:
                 if memory.device.reads_host:
                     self._give_mapping(record, storage)
                 else:
-                    native.forbid(record.key)
+                    native.forbid(record)
         with suppress(OffloadError):
             memory.verify(wait=True)
 
@@ -116,15 +119,17 @@ class Teardown:
 
     def _give_mapping(self, record: StorageRecord, storage: Storage) -> None:
         """Leaves an evicted CPU storage as a mapping of its copy, which takes no RAM of its own."""
-        store, copy = self._memory.store, record.ssd_copy or record.host_copy
-        assert copy is not None
-        copy.permanent = True
-        self._residency.give_memory(record, store.map(copy))
-        record.offloadable = False
+        store, copy = self._memory.store, self._permanent_copy(record)
+        mapping = store.map(copy)
+        native.refill(record, impl_of(mapping))
         store.guard(storage, copy)
-        shared.resident += record.size  # which `forget` takes off again
-        native.forget(record.key)
+        native.forget(record)
         self._verify(storage)
+
+    def _permanent_copy(self, record: StorageRecord) -> Copy:
+        copy = record.ssd_copy or self._memory.store.keep_in_host(native.lend_host_copy(record))
+        copy.permanent = True
+        return copy
 
     def _move_to_cpu(self, records: list[StorageRecord], known: list[Tensor]) -> None:
         """Points every tensor on these storages at one CPU storage each, so that views and ties last."""
@@ -134,9 +139,7 @@ class Teardown:
         used = list(dict.fromkeys(self._registry.gather(tensors)))
         on_cpu: dict[StorageRecord | None, Storage] = {}
         for record in self._write_out(used):
-            copy = record.ssd_copy or record.host_copy
-            assert copy is not None
-            copy.permanent = True
+            copy = self._permanent_copy(record)
             on_cpu[record] = store.map(copy)
             store.guard(on_cpu[record], copy)
             self._verify(on_cpu[record])
@@ -169,7 +172,7 @@ class Teardown:
     def _write_out(self, records: list[StorageRecord]) -> list[StorageRecord]:
         """Returns those that are now on the SSD, or in the host tier if there is none. The rest stay."""
         memory, residency, has_drive = self._memory, self._residency, bool(self._memory.store.files)
-        records = [r for r in records if r.offloadable and not (r.pins or r.stays_resizable)]
+        records = [r for r in records if r.offloadable and not (r.is_pinned or r.stays_resizable)]
         if (size := sum(record.size for record in records)) > GIB * memory.device.reads_host and has_drive:
             self._log(
                 f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "
@@ -177,18 +180,19 @@ class Teardown:
             )
             run_postponed()
         for record in records:
-            if record.state == DROPPED or (has_drive and record.host_copy and not record.ssd_copy):
+            if record.state == DROPPED or (has_drive and record.host_end and not record.ssd_copy):
                 memory.make_resident([record])
-            elif record.state == FETCHING or record.host_copy:
-                residency.cancel(record)
+            elif record.state == FETCHING or record.host_end:
+                native.cancel(record)
             if can_evict(record):
                 residency.evict(record, to_host=False)
-        while residency.in_flight or residency.next_download():
-            memory.stall(residency.next_download())
+        while residency.in_flight:
+            memory.stall()
+        for record in records:
+            native.wait(record)
+            native.free(record)
         memory.device.finish_copies()
         residency.write_failure = None
-        while residency.free_one():
-            pass
         return [
             record for record in records if record.state == EVICTED and (record.ssd_copy or not has_drive)
         ]

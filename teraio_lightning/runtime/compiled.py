@@ -1,26 +1,38 @@
-"""Runs a region that Inductor has compiled as one operator, whose effects are read off its graph.
+"""Shows the gate what Inductor has compiled, which allocates and launches kernels without the dispatcher.
 
-Inductor's code allocates its buffers without the dispatcher, and nothing shows when a kernel that it has
-launched is done with its pointers. So its tensors cannot safely come and go one by one while it runs.
+A graph usually runs as one operator, whose effects are read off its nodes. All its tensors must then be in
+memory at once. If they do not fit, as with a whole model, the graph is opened: its generated code runs as it
+is, with each of its kernels and allocations as an operator. Either way, the bits are those of stock.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property, partial
 from operator import add, floordiv, getitem, mod, mul, sub
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from teraio_lightning.gate.library import native, scoped, unseen
-from teraio_lightning.gate.shared import TRACED, UNTRACKED, shared
-from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.gate.library import is_watching, locked, native
+from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
-from teraio_lightning.runtime.call import Call
-from teraio_lightning.runtime.executor import Executor
-from teraio_lightning.runtime.operators import Operator
-from teraio_lightning.torch_private import graph_of, in_backward, schema_of
+from teraio_lightning.patching import replaced
+from teraio_lightning.runtime.generated import ALLOCATORS, GeneratedCode
+from teraio_lightning.runtime.operators import INDUCTOR, Operator
+from teraio_lightning.torch_private import (
+    define_for_good,
+    generated_modules,
+    graph_of,
+    in_backward,
+    never_compile,
+    schema_of,
+    storage_of,
+    triton_inputs,
+)
 
 # Besides those that can be replayed alone. Inductor computes none of them with atomic additions.
 _DETERMINISTIC = frozenset(
@@ -28,77 +40,161 @@ _DETERMINISTIC = frozenset(
     inductor_seeds inductor_lookup_seed inductor_random _unsafe_view""".split()  # noqa: SIM905
 )
 _ON_SIZES_AND_TUPLES = (getitem, add, sub, mul, floordiv, mod)
+_ARGUMENTS = "(int key, Device device, Tensor(a!)[] written, Tensor[] read, int[] numbers) -> Tensor[]"
+_FULL = 7 / 8  # of the limit: the most that a closed graph may need, since its inputs fragment the rest
+
+_thread = threading.local()  # `run` is what the operator that is about to be called stands for
+_replayable: dict[int, Callable[[list[Tensor], list[int]], list[Tensor]]] = {}  # by their keys
 
 
-class CompiledRegion(Operator):
-    """The facts about one compiled graph."""
+def _kernel(key: int, _: Any, written: list[Tensor], read: list[Tensor], numbers: list[int]) -> list[Tensor]:
+    return _replayable[key](read, numbers) if key else _thread.run()
 
-    needs_headroom = True
 
-    def __init__(self, executor: Executor, run: Callable[[list[Any]], Any], graph: Any) -> None:
-        super().__init__("inductor_compiled_code")
-        self._executor, self._run = executor, run
+@cache
+def _operator(name: str) -> Callable[..., list[Tensor]]:
+    """`Operator.named` has the facts about each."""
+    call = define_for_good(INDUCTOR, name, _ARGUMENTS, _kernel)
+    locked(native.add_new_operators)
+    return call
+
+
+class CompiledGraphs:
+    """Owns the regions of one session, and the changes to their generated modules."""
+
+    def __init__(self, memory: MemoryManager) -> None:
+        self._memory, self._undo = memory, ExitStack()
+        self._regions: dict[int, _Region] = {}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with self._undo:
+            self._undo.callback(_replayable.clear)
+            yield
+
+    def run(self, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
+        if (region := self._regions.get(id(graph))) is None:  # the entry keeps the graph alive, and so its id
+            region = self._regions[id(graph)] = _Region(
+                self._memory, partial(original, graph), graph, self._undo
+            )
+        return region(inputs)
+
+
+class _Region:
+    """One compiled graph."""
+
+    def __init__(
+        self, memory: MemoryManager, run: Callable[[list[Any]], Any], graph: Any, undo: ExitStack
+    ) -> None:
+        self._memory, self._run, self._graph, self._undo = memory, run, graph, undo
+        self._device, self._code = memory.registry.device, GeneratedCode.read(graph.source_code)
         calls = _operators_in(graph_of(graph))
         self._is_pure = calls is not None
-        self.replayable = calls is not None and all(map(_is_deterministic, calls))
-        self.random = any(call.random or "inductor_seed" in call.name for call in calls or ())
-        self.kernel = lambda inputs: self(inputs, replaying=True)
+        self._is_deterministic = calls is not None and all(map(_is_deterministic, calls))
+        self._constants = [value for value in (graph.constants or {}).values() if isinstance(value, Tensor)]
 
-    def __call__(self, inputs: list[Any], *, replaying: bool = False) -> Any:
-        memory = self._executor.memory
-        call = memory.exclusively(self._describe, inputs, replaying)
-
-        def run() -> Any:
-            memory.exclusively(self._acquire, call)
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._code:
+            given = sum(storage.nbytes() for storage in set(storages_in(inputs)))
+            if (
+                given + self._code.most_allocated(inputs) > self._memory.budget.limit * _FULL
+                and self._is_open
+            ):
+                return self._run(inputs)
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        numbers = [value for value in inputs if type(value) is int]
+        written, read = self._memory.exclusively(self._by_effect, tensors)
+        read += self._constants
+        if self._is_deterministic and not written and len(tensors) + len(numbers) == len(inputs):
+            _replayable[id(self)] = partial(self._run_on, [type(value) is int for value in inputs])
+            made = _operator("replayable_region")(id(self), self._device, [], read, numbers)
+        else:
+            _thread.run = lambda: self._flatten(self._run(inputs))
             try:
-                results = unseen(self._run, inputs)
-            except torch.OutOfMemoryError as error:
-                raise memory.exclusively(self._executor.refusal, call) from error
-            return results, memory.exclusively(self._commit, call, results)
+                made = _operator("region")(0, self._device, written, read, [])
+            finally:
+                _thread.run = None
+        inputs.clear()  # as the generated code does
+        kind, results = _thread.outline
+        made.reverse()
+        return kind([made.pop() if result is Tensor else result for result in results])
 
-        results, outputs = scoped(run)
-        memory.exclusively(lambda: [native.pin_in_scope(record.key) for record in outputs])
-        return results
-
-    def _describe(self, inputs: list[Any], replaying: bool) -> Call:
-        records = list(map(self._executor.memory.registry.find, storages_in(inputs)))
-        tracked = written = [record for record in records if record]
-        if self._is_pure:  # but a backward pass may put its results in what the forward pass saved
-            written = (
-                [record for record in tracked if not record.is_weight]
-                if in_backward() and not replaying
-                else []
-            )
-        call = self._executor.python_call(self, tracked, written)
-        call.flags = call.flags & ~(TRACED * replaying) | UNTRACKED * (len(tracked) < len(records))
-        call.arguments = (list(inputs),), {}
-        return call
-
-    def _acquire(self, call: Call) -> None:
-        shared.operators += call.flags & TRACED
-        self._executor.acquire(call)
-        for record in call.inputs:
-            native.pin_in_scope(record.key)
-
-    def _commit(self, call: Call, results: Any) -> list[StorageRecord]:
-        registry, given = self._executor.memory.registry, set(storages_in(call.arguments))
-        outputs = [
-            registry.track(storage)
-            for storage in dict.fromkeys(storages_in(results))
-            if storage.device == registry.device and storage.resizable()
-            if storage not in given and not registry.find(storage)
+    def _by_effect(self, tensors: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Those that the graph may write, and the others."""
+        if not self._is_pure:
+            return tensors, []
+        if not in_backward():
+            return [], tensors
+        # A backward pass may put its results in what the forward pass saved.
+        records = [self._memory.registry.find(storage_of(tensor)) for tensor in tensors]
+        pairs = [
+            (tensor, bool(record and record.is_weight))
+            for tensor, record in zip(tensors, records, strict=True)
         ]
-        for record in call.inputs:
-            native.arm(record.key)  # the region has taken its pointer
-        self._executor.finish_python_call(call, outputs, lambda: results)
-        return outputs
+        return [t for t, is_weight in pairs if not is_weight], [t for t, is_weight in pairs if is_weight]
+
+    def _run_on(self, are_numbers: list[bool], tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
+        values = iter(tensors), iter(numbers)
+        return self._flatten(self._run([next(values[is_number]) for is_number in are_numbers]))
+
+    def _flatten(self, results: Any) -> list[Tensor]:
+        """An operator returns only the tensors. The rest is left for the caller."""
+        _thread.outline = type(results), [Tensor if isinstance(value, Tensor) else value for value in results]
+        return [value for value in results if isinstance(value, Tensor)]
+
+    @cached_property
+    def _is_open(self) -> bool:
+        """Replaces the global names through which the generated code allocates and launches."""
+        assert self._code is not None
+        modules = generated_modules(self._graph)
+        for module in modules:
+            for name, read_only in self._code.kernels.items():
+                if not isinstance(kernel := getattr(module, name), _Launcher):  # graphs may share a module
+                    self._undo.enter_context(
+                        replaced(module, name, _Launcher(kernel, read_only, self._device))
+                    )
+            for name, device in ALLOCATORS.items():
+                if hasattr(module, name):
+                    self._undo.enter_context(
+                        replaced(module, name, partial(_empty, getattr(module, name), device))
+                    )
+        return bool(modules)
 
 
-def run_compiled(executor: Executor, original: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-    regions = executor.regions
-    if id(graph) not in regions:  # the entry keeps the graph alive, and so its id
-        regions[id(graph)] = CompiledRegion(executor, partial(original, graph), graph)
-    return regions[id(graph)](inputs)
+class _Launcher:
+    """Takes the place of a C++ kernel, which is called, or of a Triton kernel, whose `run` is."""
+
+    def __init__(self, kernel: Any, read_only: set[int] | None, device: torch.device) -> None:
+        self._kernel, self._device = kernel, device
+        self._read_only = triton_inputs(kernel) if read_only is None else read_only
+
+    def __call__(self, *args: Any) -> None:
+        self._launch(self._kernel, args, {})
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        self._launch(self._kernel.run, args, kwargs)
+
+    def _launch(self, launch: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_watching():  # the graph is closed this time, since its tensors are smaller
+            launch(*args, **kwargs)
+            return
+        operands: tuple[list[Tensor], list[Tensor]] = [], []
+        for position, value in enumerate((*args, *kwargs.values())):
+            if isinstance(value, Tensor):
+                operands[position in self._read_only].append(value)
+        _thread.run = lambda: (launch(*args, **kwargs), list[Tensor]())[1]
+        try:
+            _operator("kernel")(0, self._device, *operands, [])
+        finally:
+            _thread.run = None
+
+
+def _empty(
+    original: Callable[..., Tensor], device: str, size: Any, stride: Any, dtype: torch.dtype
+) -> Tensor:
+    if not is_watching():
+        return original(size, stride, dtype)
+    return torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
 def _operators_in(graph: torch.fx.Graph | None) -> list[Operator] | None:
@@ -118,3 +214,6 @@ def _operators_in(graph: torch.fx.Graph | None) -> list[Operator] | None:
 
 def _is_deterministic(call: Operator) -> bool:
     return call.replayable or call.name.split(".")[1] in _DETERMINISTIC
+
+
+never_compile(_kernel, CompiledGraphs.run)

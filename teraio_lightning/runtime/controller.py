@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from teraio_lightning.gate.shared import shared
-from teraio_lightning.memory.manager import MemoryManager
+from teraio_lightning.gate.library import native
 from teraio_lightning.planner.plan import Plan
+from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.phase import Phase
 from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.runtime.prefetcher import Prefetcher
-from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder
-from teraio_lightning.runtime.step import RunningStep
 
 _FEWEST_BATCHES_FOR_A_BATCH_PLAN = 4
 
@@ -21,16 +19,9 @@ _FEWEST_BATCHES_FOR_A_BATCH_PLAN = 4
 class StepController:
     """Owns the phases, and is the only one to change whom the running step is recorded by or follows."""
 
-    def __init__(
-        self,
-        step: RunningStep,
-        memory: MemoryManager,
-        recomputer: Recomputer,
-        new_recorder: Callable[[], Recorder],
-        planner: PlanMaker,
-    ) -> None:
-        self._step, self._memory = step, memory
-        new_phase = partial(Phase, memory, recomputer, new_recorder)
+    def __init__(self, executor: Executor, new_recorder: Callable[[], Recorder], planner: PlanMaker) -> None:
+        self._step, self._memory, self._record_with = executor.step, executor.memory, executor.record_with
+        new_phase = partial(Phase, executor.memory, new_recorder)
         self.training = new_phase(planner.plan, "the training step", wait_until_steady=True)
         # A long step takes long to profile, so meanwhile its batches follow the plan of one of them.
         self._microbatch: Phase | None = new_phase(
@@ -94,7 +85,7 @@ class StepController:
     def stop(self) -> None:
         self._record_with([])
         self._follow(None)
-        shared.plentiful = 0
+        self._memory.budget.split_always(True)
 
     def _start(
         self,
@@ -103,7 +94,7 @@ class StepController:
         index: int = 0,
         last: bool | None = True,
     ) -> None:
-        step, counters = self._step, self._memory.counters
+        step = self._step
         self._record_with([recorder for recorder in recorders if recorder])
         for recorder in step.recorders:
             recorder.start_batch()
@@ -111,8 +102,14 @@ class StepController:
         self._follow(prefetcher)
         if prefetcher:
             prefetcher.start_batch(index, last=last, resumed=resumed)
-        shared.plentiful = 0 if prefetcher else self._memory.plentiful_below()
-        self._unplanned, self._misses, shared.peak_demand = counters.unplanned_bytes, counters.misses, 0
+        self._memory.budget.split_always(prefetcher is not None)
+        self._unplanned, self._misses = self._off_plan()
+        native.reset_peak(True)
+
+    def _off_plan(self) -> tuple[int, int]:
+        """The bytes that have moved outside any plan, and the operators that none expected."""
+        counters = self._memory.counters
+        return counters.unplanned_bytes + self._memory.residency.totals()[2], counters.misses
 
     def _follow(self, prefetcher: Prefetcher | None) -> None:
         if (previous := self._step.prefetcher) is prefetcher:
@@ -124,13 +121,8 @@ class StepController:
             prefetcher.matcher.enter()
         self._step.prefetcher = self._memory.lookahead = prefetcher
 
-    def _record_with(self, recorders: list[Recorder]) -> None:
-        self._step.recorders, shared.recording = recorders, bool(recorders)
-
     def _end(self, phase: Phase) -> None:
-        if self._step.prefetcher:
-            self._step.prefetcher.start_evictions()
+        native.start_evictions()
         self._memory.residency.collect(small_too=True)
-        counters = self._memory.counters
-        unplanned, misses = counters.unplanned_bytes - self._unplanned, counters.misses - self._misses
-        phase.note_batch(unplanned, misses, shared.peak_demand)
+        unplanned, misses = self._off_plan()
+        phase.note_batch(unplanned - self._unplanned, misses - self._misses, self._memory.budget.peak_demand)

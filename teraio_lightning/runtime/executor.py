@@ -1,48 +1,38 @@
-"""Runs one operator under the budget: `acquire` before its kernel, and `commit` after.
+"""What Python does when the gate wakes it. `Executor.handlers` lists every reason.
 
-The gate wakes this only if the plan has an action there, the operator is not the one that the plan expects,
-or an input or the room for the result is missing. Guards, compiled regions and recomputation come through
-the same two calls. The profiler only watches them.
+A step that follows its plan, and stays in RAM, needs almost none of this. The profiler needs `acquire` and
+`commit` around every operator, and guards use those two for code that is no operator.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from teraio_lightning.errors import BudgetError
-from teraio_lightning.gate.library import native, traced
+from teraio_lightning.gate.library import allocating, native, set_troubled, traced
 from teraio_lightning.gate.shared import (
-    ACQUIRE,
-    ACQUIRED,
-    ANSWER,
-    ANSWERED,
     AUTOCAST,
-    COMMIT,
-    DESCRIBE,
+    FOR_A_FETCH,
+    FOR_A_KERNEL,
     MATCHED,
-    POINTER,
-    REFUSED,
-    REPLAYED,
     SCOPED,
     TO_HOST,
     TRACED,
     UNTRACKED,
     WANTS_COMMIT,
     Facts,
-    shared,
+    orders,
+    status,
 )
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
-from teraio_lightning.memory.shortage import BatchSize, Shortage
-from teraio_lightning.runtime.call import Call
-from teraio_lightning.runtime.casts import CastCache
+from teraio_lightning.memory.refusals import Refusals
+from teraio_lightning.runtime.call import Call, Records
 from teraio_lightning.runtime.collectives import Collectives
-from teraio_lightning.runtime.forecast import Forecaster, forecast
 from teraio_lightning.runtime.operators import (
     DIRECT_ACCESS,
     RECORD_STREAM,
@@ -50,295 +40,260 @@ from teraio_lightning.runtime.operators import (
     Operator,
     grows_storage,
 )
+from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.recompute import Recomputer
-from teraio_lightning.runtime.settings import Settings
+from teraio_lightning.runtime.recorder import Recorder
+from teraio_lightning.runtime.shortfalls import Shortfalls
 from teraio_lightning.runtime.splitting import join_results, runs_within, split_call
 from teraio_lightning.runtime.step import RunningStep
-from teraio_lightning.runtime.timer import Stamps
-from teraio_lightning.runtime.workspaces import Workspaces
+from teraio_lightning.runtime.timer import Stopwatch
 from teraio_lightning.torch_private import Storage
-
-Records = list[StorageRecord]
 
 
 class Executor:
-    """Owns the order in which memory, plan, recomputation and recorders learn of an operator."""
+    """Owns the order in which memory, plan and recorders learn of an operator."""
 
     def __init__(self, memory: MemoryManager) -> None:
         self.memory, self.step = memory, RunningStep()
-        self._settings = Settings(memory.registry.device.type)
-        self.recomputer, self.casts = Recomputer(memory, self._settings), CastCache(memory)
-        self.models: Iterable[torch.nn.Module] = ()  # for the advice in a BudgetError
-        self.on_pointer: Callable[[StorageRecord], None] = lambda _: None  # the guards' part
-        self.regions: dict[int, Callable[[list[Any]], Any]] = {}  # see compiled.py
-        self.has_hook: bool = native.has_hook()
+        self.recomputer, self.collectives = Recomputer(memory), Collectives(memory.pins)
+        self.shortfalls = Shortfalls(memory, self.step, self.recomputer)
+        self.has_hook = bool(native.has_hook())
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
-        self.collectives, self._forecaster = Collectives(memory.pins), Forecaster(memory)
-        self._workspaces = Workspaces(memory) if memory.device.allocator else None
         self._operators: dict[int, Operator] = {}  # by the address of their facts
-        self._running: dict[int, Call] = {}  # by thread, between `acquire` and `commit`
-        self._shortage: Shortage | None = None
+        self._stopwatches: dict[int, Stopwatch] = {}  # by thread, between `acquire` and `commit`
+        self._host_nanoseconds = 0  # the gate's count at the last operator that was recorded
+        residency, recomputer = self._residency, self.recomputer
+        self.handlers: dict[str, Callable[..., Any]] = {
+            # Around an operator
+            "describe": self._describe,
+            "split": self._split,
+            "acquire": self._before_kernel,
+            "commit": self._after_kernel,
+            "pointer": lambda _: None,  # the guards' part
+            # Memory is short
+            "check_device": memory.check_device,
+            "make_room": self._make_room_in_malloc,
+            "room": self._choose_what_leaves,
+            "room_for_prefetch": lambda *given: self._prefetcher().room_for_prefetch(*given),
+            "reschedule": lambda record: self._prefetcher().schedule_fetch(record),
+            "end_loans": memory.pins.release_finished,
+            # The CUDA allocator refuses
+            "free_more": Refusals(memory).free_more,
+            "repack": lambda _: memory.empty_the_pool(),
+            "refused": lambda *given: self.shortfalls.refused(self._running_call(), *given),
+            "give_up": self._give_up,
+            # The tiers
+            "start_offloading": residency.start_offloading,
+            "page_lock": residency.page_lock,
+            "evict": residency.evict,
+            "read": residency.read,
+            "poll": residency.poll,
+            "wait": memory.stall,
+            "await_reads": self._await_reads,
+            "cancel": residency.cancel_transfer,
+            "outdate": residency.mark_dirty,
+            # Recomputation
+            "read_settings": recomputer.read_settings,
+            "replay": recomputer.replay,
+            "allocate_empty": recomputer.allocate_empty,
+        }
+        if compactor := memory.compactor:
+            self.handlers["map_the_pool"] = compactor.map_the_pool
+            self.handlers["substitute"] = compactor.substitute
+            self.handlers["evict_from_the_way"] = compactor.evict_from_the_way
 
-    def wake(self, reason: int, facts: int, flags: int, keys: list[int], written: list[int]) -> int:
-        """Called by the gate, which holds the lock. Returns flags to add to the call's."""
-        if reason == DESCRIBE:
-            described = Facts.from_address(facts)
-            op = self._operators[facts] = Operator.named(described.name.decode())
-            op.tell(described, capped=self._workspaces is not None, has_hook=self.has_hook)
-            return 0
-        at, thread = self._registry.at, threading.get_ident()
-        records = [at(key) for key in keys]
-        if reason == POINTER:
-            self.on_pointer(records[0])
-            return 0
-        call = self._running.pop(thread, None) if flags & ACQUIRED else None
-        if reason == COMMIT:
-            self.commit(call, records) if call else self._account(self._operators[facts], records)
-            return 0
-        call = call or Call(self._operators[facts], flags, records, [at(key) for key in written])
-        if reason == ANSWER:
-            return self._answer(call)
-        if reason == ACQUIRE and not self._acquire_for_gate(call):
-            return call.flags
-        assert reason in (ACQUIRE, REFUSED)
-        if reason == REFUSED:
-            self._retry(call)
-        self._running[thread] = call
-        return call.flags | ACQUIRED | WANTS_COMMIT
+    def wake(self, reason: str, keys: list[int], numbers: list[int]) -> Any:
+        """Called by the gate, which holds the lock."""
+        return self.handlers[reason](*self._registry.wrap(keys), *numbers)
 
-    def acquire(self, call: Call, growth: int | None = None) -> None:
-        """Makes the inputs resident and the room for `growth` bytes, and outdates what the writes outdate."""
-        memory, step = self.memory, self.step
-        is_traced = call.flags & TRACED
-        prefetcher, recording = step.prefetcher if is_traced else None, is_traced and step.recorders
-        if recording:
-            host_gap, shared.host_nanoseconds, arrival = (
-                shared.host_nanoseconds / 1e9,
-                0,
-                self._device.stamp(),
-            )
+    @property
+    def operators(self) -> int:
+        """How many have been traced."""
+        return status.operators
+
+    def record_with(self, recorders: list[Recorder]) -> None:
+        self.step.recorders, orders.recording = recorders, bool(recorders)
+
+    def reuse_casts(self, casting: int) -> None:
+        """`casting` says whether the step has more batches, or is `NO_REUSE`. See gate/casts.h."""
+        orders.casting = casting
+
+    def simulate(self) -> None:
+        """For estimates: the gate wakes Python before every operator, and tracks tensors without memory."""
+        orders.simulated = True
+
+    def acquire(self, call: Call) -> None:
+        """Finds the call's place in the plan, makes its inputs resident, and outdates what it writes."""
+        step, is_traced, stopwatch = self.step, call.flags & TRACED, None
+        if is_traced and step.recorders:
+            before, self._host_nanoseconds = self._host_nanoseconds, status.host_nanoseconds
+            stopwatch = Stopwatch(self._device, (self._host_nanoseconds - before) / 1e9)
         self._catch_up(is_traced)
-        planned = prefetcher.before_operator(call) if prefetcher else None
-        if growth is None and (growth := planned) is None:
-            growth = self._forecaster.growth(call)
-        call.growth = growth
-
-        self.recomputer.before_write(call.written)
-        memory.make_resident(call.inputs, growth)
-        if memory.budget.needed or self._shortage:
-            self._note_shortage(call, growth)
-            if is_traced and step.batch is not None and not step.is_updating():
-                self.check_budget()
-        for record in call.written:
-            record.version += 1
-            record.exposures += call.exposes
-            (self._residency.expose if call.exposes else self._residency.mark_dirty)(record)
-            record.watched = record.exposed
+        if is_traced and step.prefetcher and not call.flags & MATCHED:
+            step.prefetcher.find(call)
+        native.acquire(call.inputs, call.written, call.flags, call.exposes)
+        for record in call.written if call.exposes else ():
+            record.exposures += 1
+            self._residency.expose(record)
+        self.shortfalls.check(call)
         if call.flags & TO_HOST:
-            memory.verify(wait=True)
-        if prefetcher:
-            if shared.now >= shared.wake_at:
-                prefetcher.prefetch(growth)
-            if (sources := prefetcher.sources_at.get(shared.position)) is not None:
-                call.captured = self.recomputer.capture(call, sources)
+            self.memory.verify(wait=True)
+        if stopwatch:
+            self._stopwatches[threading.get_ident()] = stopwatch
+            stopwatch.start()
 
-        if self._workspaces and call.op is not DIRECT_ACCESS:
-            self._workspaces.prepare(call, planned=planned is not None)
-        elif growth >= shared.min_size:
-            memory.before_allocation(growth)
-        if prefetcher and planned is None:
-            prefetcher.note_forecast(call)
-        if recording:  # neither compaction nor a late host is part of the operator's time
-            self._device.fall_behind()
-            call.stamps = arrival, host_gap, self._device.is_copying(), self._device.stamp()
-
-    def commit(self, call: Call, outputs: Records, results: Callable[[], Any] | None = None) -> None:
-        """Takes note of what the kernel did. `results` gives what it returned, unless the gate has that."""
-        op, results = call.op, results or native.values
-        if call.stamps:
-            arrival, host_gap, copying, start = call.stamps
-            end = self._device.stamp()
-            stamps = Stamps(arrival, start, end, host_gap, self._device.has_passed(start), copying)
-        if self._workspaces and call.counters:
-            self._workspaces.measure(call, outputs, results)
+    def commit(self, call: Call) -> None:
+        """Takes note of what the kernel did."""
+        op, memory = call.op, self.memory
+        stopwatch = self._stopwatches.pop(threading.get_ident(), None) if call.flags & TRACED else None
+        stamps = stopwatch.stop() if stopwatch else None
         if self._device.is_on_side_stream() or op.name == RECORD_STREAM:
-            for record in call.inputs + outputs:
+            for record in call.inputs + call.outputs:
                 record.on_side_stream = True
-        if op.name == SET_STORAGE:
-            for record in call.written:
-                native.refresh(record.key)
         if op.collective:
-            self.collectives.started(call, outputs, results())
-        if call.captured:
-            self.recomputer.attach(call.captured, results(), outputs, call.workspace)
-        if call.guessed:
-            self._forecaster.learn(op, outputs)
-        if call.stamps:
+            self.collectives.started(call, call.outputs, call.results())
+        if stamps:
             # Weights are rarely changed through pointers, and a checksum tells when they are.
             written = [record for record in call.written if not (call.exposes and record.is_weight)]
             replayable = op.replayable and not call.flags & (UNTRACKED | SCOPED * (not self.has_hook))
-            # The workspace is an upper bound, which must not make the step look impossible.
-            workspace = min(call.workspace, max(shared.limit - call.given - call.growth, 0) // 2)
             for recorder in self.step.recorders:
                 recorder.note(
-                    op.name, call.inputs, outputs, written, replayable, self.step.is_updating(), stamps
+                    op.name, call.inputs, call.outputs, written, replayable, self.step.is_updating(), stamps
                 )
-                recorder.note_workspace(workspace)
-        self._account(op, outputs)
+                recorder.note_workspace(call.workspace)
+            self._residency.collect(small_too=True)
+            native.note_peak()
+        memory.after_allocation()
+        self.shortfalls.check(call)
 
     def access(self, records: Records, *, writes: bool) -> None:
         """Makes storages resident for code that uses them without an operator. The caller pins them."""
-        call = self.python_call(DIRECT_ACCESS, records, records if writes else [])
-        call.arguments, call.exposes = ((), {}), True
-        self.acquire(call, 0)
-        self.finish_python_call(call, [], tuple)
+        call = self._direct_access(records, records if writes else [])
+        call.exposes = True
+        self.acquire(call)
+        self._commit_direct_access(call)
 
-    def replace_memory(self, storage: Storage, growth: int, action: Callable[[], Any]) -> Any:
+    def replace_memory(self, storage: Storage, stays_movable: bool, action: Callable[[], Any]) -> Any:
         """Runs what gives a storage other memory. To a trace, that is a death and a birth."""
         if (record := self._registry.find(storage)) is None:
             return action()
-        call = self.python_call(DIRECT_ACCESS, [record], [record])
-        call.arguments = (), {}
-        self.acquire(call, growth)
-        if record.on_side_stream:
-            self._device.record_streams(storage)
-        result = self.memory.refusals.retrying(action, "Resizing a storage")
-        native.forget(record.key)
-        (reborn := self._registry.track(storage)).offloadable &= bool(growth)  # shared memory must stay
+        self.acquire(call := self._direct_access([record], [record]))
+        native.record_streams(record)
+        record.loans += 1  # making room for the new memory must not move the old
+        try:
+            result = allocating(action)
+        finally:
+            record.loans -= 1
+        native.forget(record)
+        call.outputs.append(reborn := self._registry.track(storage))
+        native.set_offloadable(reborn, reborn.offloadable and stays_movable)
         reborn.stays_resizable = True
-        self.finish_python_call(call, [reborn], tuple)
+        self._commit_direct_access(call)
         return result
 
-    def python_call(self, op: Operator, inputs: Records, written: Records) -> Call:
+    def _direct_access(self, inputs: Records, written: Records) -> Call:
         """For what is no operator to the gate, but is one to the trace."""
-        return Call(op, TRACED * native.trains() | SCOPED * native.pin_in_scope(0), inputs, written)
-
-    def finish_python_call(self, call: Call, outputs: Records, results: Callable[[], Any]) -> None:
-        if call.flags & TRACED and self.step.prefetcher:
-            self.step.prefetcher.after_python_call(outputs)
-        self.commit(call, outputs, results)
-
-    def check_budget(self) -> None:
-        """Raises if an operator has exceeded the budget. Between batches and in an update, that waits."""
-        if self._shortage:
-            raise self._take_error()
-
-    def refusal(self, call: Call) -> BudgetError:
-        """The error for a call that the allocator refuses, although nothing more can leave."""
-        budget = self.memory.budget
-        if (pinned := self.memory.pinned_bytes() - call.given) > budget.total / 2:
-            return budget.out_of_memory(call.op.name, pinned)
-        budget.needed = max(call.given + call.growth + budget.overhead, budget.total)
-        self._note_shortage(call, call.growth)
-        return self._take_error()
-
-    def _acquire_for_gate(self, call: Call) -> bool:
-        """Adds what the gate cannot tell from the schema. Returns whether the call needs its `commit`."""
-        op, registry = call.op, self._registry
-        if op.uninitialized and not call.flags & (MATCHED | REPLAYED) and self._can_wait_for_memory(call):
-            call.answer(self.recomputer.allocate_on_first_use(call))
-            call.flags |= ANSWERED
-            shared.position = -1 if call.flags & TRACED else shared.position
-            return False
-        if op.unscales and "grad_scale" in call.arguments[1]:
-            call.written += registry.gather(call.arguments[0][1])
-        elif op.name == SET_STORAGE and grows_storage(*call.arguments[0]):
-            grown = [record] if (record := registry.find(call.arguments[0][1])) else []
-            call.inputs, call.written = call.inputs + grown, call.written + grown
-            call.given += sum(record.size for record in grown)
-        elif op.library and not self.has_hook:  # nothing would show a write that its schema does not declare
-            call.written, call.exposes = call.inputs, True
-        elif op.collective:
-            call.arguments  # noqa: B018 (`commit` needs them, and by then the gate has only the results)
-        self.acquire(call, 0 if op.library else None)
-        needs_commit = call.stamps or call.captured or call.counters or call.guessed or call.undo
-        return bool(needs_commit or op.collective or op.name in (SET_STORAGE, RECORD_STREAM)) or (
-            self._device.is_on_side_stream()
+        call = Call(
+            DIRECT_ACCESS, TRACED * native.trains() | SCOPED * native.pin_in_scope(0), inputs, written, []
         )
+        call.arguments = (), {}
+        return call
 
-    def _answer(self, call: Call) -> int:
-        """Runs the operator in another way if that is better: in parts, or from the cache of casts."""
+    def _commit_direct_access(self, call: Call) -> None:
+        if call.flags & TRACED:
+            native.pass_operator(call.outputs)
+        self.commit(call)
+
+    def _running_call(self) -> Call:
+        facts, flags, most_allocated, inputs, written, *keys = native.describe_call()
+        records, op = self._registry.wrap(keys), self._operators[facts]
+        call = Call(
+            op, flags, records[:inputs], records[inputs : inputs + written], records[inputs + written :]
+        )
+        if op.library and not self.has_hook:  # nothing would show a write that its schema does not declare
+            call.written, call.exposes = call.inputs, True
+        if (workspace := most_allocated - sum([record.size for record in call.outputs])) > 0:
+            # The workspace must not make the step look impossible, as cuDNN's search for an algorithm would.
+            call.workspace = min(workspace, max(orders.limit - call.given - most_allocated + workspace, 0))
+        return call
+
+    def _prefetcher(self) -> Prefetcher:
+        assert self.step.prefetcher is not None
+        return self.step.prefetcher
+
+    def _call_if_any(self) -> Call | None:
+        return self._running_call() if native.describe_call() else None
+
+    def _describe(self, address: int) -> None:
+        facts = Facts.from_address(address)
+        self._operators[address] = Operator.named(facts.name.decode())
+        self._operators[address].tell(facts, has_hook=self.has_hook)
+
+    def _before_kernel(self) -> int:
+        """Adds what the gate cannot tell from the schema. Returns flags to add to the call's."""
+        call = self._running_call()
+        op = call.op
+        if op.unscales and "grad_scale" in call.arguments[1]:
+            call.add_written(self._registry.gather(call.arguments[0][1]))
+        elif op.name == SET_STORAGE and grows_storage(*call.arguments[0]):
+            call.add_written([record] if (record := self._registry.find(call.arguments[0][1])) else [])
+        self.acquire(call)
+        wants_commit = orders.recording or op.collective or op.name == RECORD_STREAM
+        return call.flags | WANTS_COMMIT * bool(wants_commit or self._device.is_on_side_stream())
+
+    def _after_kernel(self) -> None:
+        self.commit(self._running_call())
+
+    def _split(self) -> bool:
+        """Runs a `foreach` operator in parts, if it has several. Returns whether it did."""
+        call = self._running_call()
         op, (args, kwargs) = call.op, call.arguments
-        if not op.per_tensor:
-            if (cast := self.casts.cast(call, partial(traced, partial(op.kernel, *args, **kwargs)))) is None:
-                return 0
-            call.answer(cast)
-            return ANSWERED
         lists = [value for value in args if isinstance(value, list) and value]
-        if len(set(map(len, lists))) != 1:  # the operator will say what is wrong
-            return 0
+        # Lists of different lengths are an error, which the operator will report.
+        if len(set(map(len, lists))) != 1 or self.memory.pools.are_in_use:
+            return False
         sizes = [
             sum(record.size for record in self._registry.gather(row)) for row in zip(*lists, strict=True)
         ]
-        if len(runs := runs_within(sizes, shared.slice_size)) == 1:
-            return 0
+        if len(runs := runs_within(sizes, orders.slice_size)) == 1:
+            return False
+        # The gate has switched autocast off for the runtime, and puts it back as it was.
+        torch.set_autocast_enabled(self._registry.device.type, bool(call.flags & AUTOCAST))
         parts = split_call(op, args, kwargs, runs)
-        with self._settings.applied(self._settings.read(autocast=bool(call.flags & AUTOCAST))):
-            results = [traced(partial(op.kernel, *some, **named)) for some, named in parts]
-        call.answer(join_results(results))
-        return ANSWERED
+        call.answer(join_results([traced(partial(op.kernel, *some, **named)) for some, named in parts]))
+        return True
 
-    def _retry(self, call: Call) -> None:
-        """The allocator has refused the kernel. Takes back what that did, and frees more memory."""
-        assert self._workspaces is not None
-        if not (call.undo or call.op.repeatable):
-            raise self.refusal(call)
-        self.memory.make_resident(call.inputs)
-        call.ways_to_free = call.ways_to_free or self.memory.refusals.ways_to_free(call.op.name)
-        try:
-            next(call.ways_to_free)
-        except BudgetError as error:
-            raise self.refusal(call) from error
-        finally:
-            if call.undo and not any(record.state for record in call.written):
-                call.undo()
-        self._workspaces.start_measuring(call)
+    def _make_room_in_malloc(self, size: int) -> bool:
+        """The time that this takes is no part of the kernel's."""
+        if stopwatch := self._stopwatches.get(threading.get_ident()):
+            stopwatch.pause()
+        may_try = bool(native.make_room(size, FOR_A_KERNEL))
+        if stopwatch:
+            stopwatch.start()
+        return may_try
 
-    def _account(self, op: Operator, outputs: Records) -> None:
-        memory = self.memory
-        if shared.recording or shared.resident > min(shared.peak, shared.limit):
-            self._residency.collect(small_too=bool(shared.recording))
-        for record in outputs:
-            record.last_use = shared.clock
-        shared.peak = max(shared.peak, shared.resident)
-        memory.after_allocation()
-        if memory.budget.needed:
-            call = Call(op, 0, outputs, [])
-            call.arguments = ((), {})
-            self._note_shortage(call, sum(record.size for record in outputs))
+    def _choose_what_leaves(self, size: int, need: int) -> bool:
+        """Returns whether the allocation is to be tried."""
+        if need == FOR_A_KERNEL and self.shortfalls.is_hopeless(self._call_if_any(), size):
+            return False
+        (self.memory.make_room if need == FOR_A_FETCH else self.memory.try_to_make_room)(size)
+        return True
 
-    def _note_shortage(self, call: Call, growth: int) -> None:
-        needed, self.memory.budget.needed = self.memory.budget.needed, 0
-        if needed > (self._shortage.needed if self._shortage else 0):
-            self._shortage = Shortage.of(call.op.name, call.arguments, growth, needed, self._registry)
+    def _await_reads(self, *records: StorageRecord) -> None:
+        if refused := self.memory.await_reads(records):
+            self._give_up(refused.size)
 
-    def _take_error(self) -> BudgetError:
-        shortage, self._shortage = self._shortage, None
-        assert shortage is not None
-        return shortage.error(self.memory.budget, self._registry, self.step.batch or BatchSize(), self.models)
+    def _give_up(self, size: int) -> None:
+        raise self.shortfalls.error(self._call_if_any(), size)
 
     def _catch_up(self, is_traced: int) -> None:
         """Deals with what has happened since Python was last awake."""
-        residency, step = self._residency, self.step
-        if shared.troubled and is_traced and not step.is_updating():
-            error, residency.write_failure, shared.troubled = residency.write_failure, None, False
+        residency = self._residency
+        if orders.troubled and is_traced and not self.step.is_updating():
+            error, residency.write_failure = residency.write_failure, None
+            set_troubled(False)
             if error:
                 raise error
-        if self.memory.pins.active:
-            self.memory.pins.release_finished()
-        if shared.recording or shared.deaths:
-            residency.collect(small_too=bool(shared.recording))
+        if orders.recording:
+            residency.collect(small_too=True)
         self._device.is_on_side_stream()  # a new stream must first wait for the others
-        if step.prefetcher and is_traced:
-            step.prefetcher.start_evictions()
-
-    def _can_wait_for_memory(self, call: Call) -> bool:
-        """Whether an empty tensor is better left without memory until it is used, which it may never be.
-
-        Within a step, unseen kernels may write to it, so there only what could never fit waits.
-        """
-        if self._device.reads_host:  # untouched host memory is free as it is
-            return False
-        size = forecast(call.op, *call.arguments, self._registry.device) or 0
-        in_step = self.step.prefetcher or self.step.recorders or call.flags & SCOPED
-        return size >= shared.min_size and size + (0 if in_step else shared.resident) > shared.limit

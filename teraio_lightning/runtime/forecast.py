@@ -1,4 +1,4 @@
-"""How much an operator will allocate, for steps that no trace describes."""
+"""How large an operator's results would be, without running it: for errors' advice, and for estimates."""
 
 from __future__ import annotations
 
@@ -7,15 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from teraio_lightning.gate.shared import shared
-from teraio_lightning.memory.manager import MemoryManager
-from teraio_lightning.memory.record import StorageRecord
-from teraio_lightning.runtime.call import Call
 from teraio_lightning.runtime.operators import Operator
 from teraio_lightning.torch_private import storage_of, tree_leaves
-
-# Its meta kernel calls the reserve for backward empty, although that is the largest of its results.
-_UNDERSTATED = ("aten._cudnn_rnn.default",)
 
 
 class _Shape(NamedTuple):
@@ -25,31 +18,9 @@ class _Shape(NamedTuple):
     dtype: torch.dtype
 
 
-class Forecaster:
-    """Runs an operator on the meta device to learn the size of its results, or else goes by its last call."""
-
-    def __init__(self, memory: MemoryManager) -> None:
-        self._device = memory.registry.device
-        self._last_growth: dict[Operator, int] = {}  # of the operators that have no forecast
-
-    def growth(self, call: Call) -> int:
-        op = call.op
-        growth = 0 if op.in_place else forecast(op, *call.arguments, self._device)
-        if growth is not None:
-            return growth
-        call.guessed = True
-        guess = self._last_growth.setdefault(op, 0 if op.collective else 2 * call.given)
-        # A guess is no reason to wait, or to call the budget too small.
-        return max(min(guess, (shared.limit - call.given) // 2), 0)
-
-    def learn(self, op: Operator, outputs: list[StorageRecord]) -> None:
-        grown = sum(record.size for record in outputs)
-        self._last_growth[op] = max(grown, self._last_growth[op] * 15 // 16)
-
-
 def forecast(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> int | None:
     """None where only running the operator can tell."""
-    if not op.builtin or op.name in _UNDERSTATED:
+    if not op.builtin:
         return None
     if op.in_place:
         return 0

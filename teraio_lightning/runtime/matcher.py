@@ -1,7 +1,7 @@
 """Finds the running operator in a trace. Times count operators since the trace was first followed.
 
-The gate does this by itself while each operator is the one at the cursor, from the tables that are built
-here. Python searches when one is not. The place in the trace is kept in `shared`:
+The gate does this by itself while each operator is the one at the cursor of its table. Python searches when
+one is not. The gate keeps the place in the trace:
 
     cursor    the position of the operator expected next
     position  of the running operator, or -1 if the trace does not have it
@@ -11,46 +11,38 @@ here. Python searches when one is not. The place in the trace is kept in `shared
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Container, Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from math import inf
 
-import numpy as np
-
-from teraio_lightning.gate.shared import DEAD, shared
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import DEAD, status
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.planner.plan import Recipe
-from teraio_lightning.planner.trace import WORKSPACE, Trace
-from teraio_lightning.runtime.operators import NUMBERS
+from teraio_lightning.planner.trace import Trace
+from teraio_lightning.runtime.table import Table
 
 LOOKAHEAD = 6  # operators that may have been skipped
-NEVER = 1 << 62
 
 
-_entered: list[TraceMatcher] = []  # keeps alive the tables that the gate may be reading
+_entered: list[Table] = []  # keeps alive the table that the gate may be reading
 
 
 class TraceMatcher:
-    """Owns the place in the trace, and which storage stands in which of its tensors' slots."""
+    """Owns the uses of each slot, and the slots' storages while the gate follows another trace or none."""
 
     def __init__(
         self,
         trace: Trace,
         recipes: Iterable[Recipe],
+        table: Table,
         records: Sequence[StorageRecord | None],
         registry: StorageRegistry,
     ) -> None:
         self.trace, self._ops, self.length, self._registry = trace, trace.ops, len(trace.ops), registry
-        self._saved = list(records)  # the slots' storages, while the gate follows another trace or none
-        self._bound = (ctypes.c_int64 * len(trace.tensors))()  # their keys, while it follows this one
-        sizes = self.sizes = [tensor.size for tensor in trace.tensors]  # the largest seen; see `grow`
-        self.given = [sum(sizes[slot] for slot in op.inputs) for op in trace.ops]
-        self.growth = [sum(sizes[slot] for slot in op.outputs) for op in trace.ops]
-        self.workspaces = {t.born: t.size for t in trace.tensors if t.name == WORKSPACE and not t.movable}
+        self._table, self._saved = table, list(records)
         self._lasting = [tensor.born is None for tensor in trace.tensors]
         self._uses: list[list[int]] = [[] for _ in trace.tensors]
         for position, op in enumerate(trace.ops):
@@ -62,120 +54,80 @@ class TraceMatcher:
         self._base = -self.length
         self._batch = range(self.length)
 
-    def build_tables(self, waking: Container[int], evicting: Container[int]) -> None:
-        """Python is to wake before the operators at `waking`, and after those at `evicting`."""
-        rows, slots = [], list[int]()
-        for at, op in enumerate(self._ops):
-            # Without inputs, nothing shows whether an operator's result is as large as it was.
-            wakes = at in waking or (not op.inputs and self.growth[at] >= shared.min_size)
-            sizes = self.given[at], self.growth[at], self.workspaces.get(at, 0)
-            rows.append(
-                (NUMBERS[op.name], len(slots), len(op.inputs), len(op.outputs), *sizes, wakes, at in evicting)
-            )
-            slots += op.inputs + op.outputs
-        self._expected, self._slots = np.array(rows, np.int64), np.array(slots, np.int64)  # see shared.h
+    @property
+    def cursor(self) -> int:
+        return status.cursor
 
-    def grow(self, inputs: list[StorageRecord], growth: int, workspace: int, *, with_twins: bool) -> None:
-        """The running operator is larger than expected. From now on the gate expects it this large.
+    @property
+    def base(self) -> int:
+        return status.base
 
-        Its twins are the same operator in the model's other blocks, which then need not wake Python.
-        """
-        at, sizes = shared.position, [record.size for record in inputs]
-        scaled = self.workspaces.get(at, 0) * growth // max(self.growth[at], 1)
-        for twin in self._twins[at] if with_twins else [at]:
-            for slot, size in zip(self._ops[twin].inputs, sizes, strict=True):
-                self.sizes[slot] = max(self.sizes[slot], size)
-            given = self.given[twin] = max(sum(sizes), self.given[twin])
-            self.growth[twin] = max(growth, self.growth[twin])
-            self.workspaces[twin] = max(workspace, scaled, self.workspaces.get(twin, 0))
-            self._expected[twin, 4:7] = given, self.growth[twin], self.workspaces[twin]
-
-    @cached_property
-    def _twins(self) -> list[list[int]]:
-        """For each position, all that had the same operator on tensors of the same kinds and sizes."""
-        groups: dict[object, list[int]] = {}
-        outline = [(tensor.kind, tensor.size) for tensor in self.trace.tensors]
-        twins = []
-        for at, op in enumerate(self._ops):
-            key = op.name, len(op.inputs), *(outline[slot] for slot in op.inputs + op.outputs)
-            twins.append(groups.setdefault(key, []))
-            twins[-1].append(at)
-        return twins
+    @property
+    def now(self) -> int:
+        return status.now
 
     def enter(self) -> None:
         """Has the gate follow this trace."""
-        shared.length = shared.cursor = self.length
-        shared.base, shared.position, shared.passed, shared.wake_at = self._base, -1, -1, NEVER
-        _entered[:] = [self]
-        shared.bound, shared.slots = ctypes.addressof(self._bound), self._slots.ctypes.data
-        shared.expected = self._expected.ctypes.data
+        native.follow(self._table.address)
+        _entered[:] = [self._table]
+        native.move_to(self._base, self.length, -1, self._base + self.length)
         for slot, record in enumerate(self._saved):
             if record and record.key in self._registry.wrapped and record.state != DEAD:
-                self.bind((slot,), [record])
+                native.bind(slot, record)
         self._saved = []
 
     def leave(self) -> None:
-        self._saved, self._base = self.records(), shared.base
-        for record in self._registry.all():
-            record.slot = -1
-        ctypes.memset(self._bound, 0, ctypes.sizeof(self._bound))
-        shared.expected, shared.bound, shared.passed = 0, 0, -1
+        self._saved, self._base = self.records(), status.base
+        native.follow(0)
 
     def records(self) -> list[StorageRecord | None]:
         """The storage in each slot."""
-        return self._saved or [self.record_in(slot) for slot in range(len(self._bound))]
+        return self._saved or [self._record_in(slot) for slot in range(len(self._uses))]
 
     def start_batch(self, index: int, *, last: bool | None) -> bool:
         """Returns whether the batch starts where the one before it ended."""
         starts = self.trace.batch_starts
-        if index == 0:
-            shared.base += self.length
-        elif last or (last is None and index >= len(starts) - 1):
+        base = status.base + self.length * (index == 0)
+        if index and (last or (last is None and index >= len(starts) - 1)):
             index = len(starts) - 1
         else:
             index = min(index, max(len(starts) - 2, 0))
-        continues = starts[index] == shared.cursor
+        continues = starts[index] == status.cursor
         self._batch = range(starts[index], (*starts, self.length)[index + 1])
-        self.move_to(starts[index])
+        native.move_to(base, starts[index], -1, base + starts[index])
         return continues
 
     def move_to(self, position: int) -> None:
-        shared.cursor, shared.now = position, shared.base + position
+        native.move_to(status.base, position, -1, status.base + position)
+
+    def move_past(self, position: int) -> None:
+        """The running operator is the one at that position."""
+        native.move_to(status.base, position + 1, position, status.base + position)
 
     def find(self, name: str, inputs: list[StorageRecord]) -> int:
         """The operator's position, or -1. Its inputs take their slots."""
-        position = shared.position = self._search(name, inputs)
-        if position >= 0:
-            self.bind(self._ops[position].inputs, inputs)
+        native.move_to(status.base, status.cursor, -1, status.now)
+        if (position := self._search(name, inputs)) >= 0:
+            for slot, record in zip(self._ops[position].inputs, inputs, strict=True):
+                native.bind(slot, record)
         return position
 
-    def bind(self, slots: tuple[int, ...], records: list[StorageRecord]) -> None:
-        """A record is in at most one slot, since the gate empties only that one when the storage dies."""
-        bound = self._bound
-        for slot, record in zip(slots, records, strict=False):
-            if previous := self.record_in(slot):
-                previous.slot = -1
-            if record.slot >= 0:
-                bound[record.slot] = 0
-            record.slot = slot
-            bound[slot] = record.key
-
-    def record_in(self, slot: int) -> StorageRecord | None:
-        return self._registry.at(key) if (key := self._bound[slot]) else None
-
-    def next_use(self, record: StorageRecord) -> float:
-        slot, base = record.slot, shared.base
+    def time_to_use(self, record: StorageRecord) -> float:
+        """In how many operators the step next uses it."""
+        slot, position = record.slot, status.now - status.base
         if slot < 0 or not (uses := self._uses[slot]):
             return inf
-        index = bisect_left(uses, shared.now - base)
-        if index < len(uses):
-            return base + uses[index]
+        if (index := bisect_left(uses, position)) < len(uses):
+            return uses[index] - position
         dies = self.trace.tensors[slot].dies
-        return base + self.length + uses[0] if dies is None or dies >= self.length + uses[0] else inf
+        return self.length + uses[0] - position if dies is None or dies >= self.length + uses[0] else inf
+
+    def _record_in(self, slot: int) -> StorageRecord | None:
+        return self._registry.at(key) if (key := native.in_slot(slot)) else None
 
     def _search(self, name: str, inputs: list[StorageRecord]) -> int:
         """Where the step is now, having left its trace. Weights and other lasting tensors tell it best."""
-        cursor = shared.cursor
+        cursor = status.cursor
         if cursor == self.length:
             return -1
         if self._fits(cursor, name, inputs):
@@ -205,6 +157,6 @@ class TraceMatcher:
                 self._lasting[record.slot] or (exactly and not any(self._lasting[s] for s in op.inputs))
             ):
                 return False
-            if self._lasting[slot] and (occupant := self.record_in(slot)) and occupant.label:
+            if self._lasting[slot] and (occupant := self._record_in(slot)) and occupant.label:
                 return False
         return True

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import time
 from math import inf
-from typing import Any
 
 from teraio_lightning.backends.cuda_allocator import AllocatorStats
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.library import native
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.measurement import STALL, Measurement, Span
 
@@ -18,25 +17,23 @@ class Meter:
     """Owns the totals as they stood when the step began."""
 
     def __init__(self, memory: MemoryManager) -> None:
-        self._store, self._counters = memory.store, memory.counters
+        self._store, self._counters, self._budget = memory.store, memory.counters, memory.budget
+        self._residency = memory.residency
         self._start, self._before = time.perf_counter(), self._totals()
-        self._unfinished: list[tuple[str, Any, Any, int]] = []  # copies that reach into the next step
         self._last_end = inf
 
     def start(self) -> None:
         self._start, self._before = time.perf_counter(), self._totals()
-        self._counters.peak, shared.peak = max(self._counters.peak, shared.peak), shared.resident
-        self._store.threads.log, self._store.stamped = [], self._unfinished
+        self._counters.peak = max(self._counters.peak, self._budget.peak)
+        native.reset_peak(False)
+        self._store.threads.log = []
+        self._residency.start_measuring()
 
     def stop(self) -> Measurement:
         log, self._store.threads.log = self._store.threads.log or [], None
-        stamped, self._store.stamped, self._unfinished = self._store.stamped or [], None, []
-        times = self._store.device.host_times(s for entry in stamped for s in entry[1:3]) if stamped else []
-        for entry, start, end in zip(stamped, times[::2], times[1::2], strict=True):
-            if start is None or end is None:
-                self._unfinished.append(entry)
-            elif end - start > _SHORTEST_STALL or entry[0] != STALL:
-                log.append((entry[0], max(start, self._start), max(end, self._start), entry[3]))
+        for track, start, end, size in self._residency.stop_measuring():
+            if end - start > _SHORTEST_STALL or track != STALL:
+                log.append((track, max(start, self._start), max(end, self._start), size))
         totals = self._totals()
         spans = tuple(
             Span(name, start - self._start, end - self._start, size) for name, start, end, size in log
@@ -48,7 +45,7 @@ class Meter:
         return Measurement(
             seconds=self._last_end - self._start,
             stall_seconds=sum(span.end - span.start for span in spans if span.track == STALL),
-            peak=shared.peak,
+            peak=self._budget.peak,
             ssd_read=ssd_read,
             ssd_written=ssd_written,
             host_read=host_read,
@@ -65,9 +62,8 @@ class Meter:
         allocator = self._store.device.allocator
         stats = allocator.stats() if allocator else AllocatorStats()
         return (
-            *self._store.traffic(),
-            self._counters.recomputed_bytes,
-            self._counters.unplanned_fetches,
+            *self._residency.traffic(),
+            *self._residency.totals()[:2],
             stats.ooms,
             stats.flushes,
         )

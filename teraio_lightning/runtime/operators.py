@@ -37,12 +37,14 @@ _COLLECTIVES = _names("c10d _c10d_functional _c10d_functional_autograd _dtensor"
 # Arguments that are changed in place although the schema does not say so.
 _STATISTICS = _names("running_mean running_var reserve reserveSpace workspace found_inf dropout_state")
 
+INDUCTOR = "teraio_inductor"  # the namespace of the operators that stand for compiled code
+
 # The gate compares these in place of names. They start at 1, since 0 means "not described yet".
 NUMBERS: dict[str, int] = defaultdict(itertools.count(1).__next__)
 
 
 class Operator:
-    """The facts about one overload. The defaults suit what is no operator, such as a compiled region."""
+    """The facts about one overload. The defaults suit what is no operator."""
 
     func: Any = None  # in `torch.ops`, if it is PyTorch's own
     kernel: Callable[..., Any]  # calls it again
@@ -60,8 +62,6 @@ class Operator:
     random = False
     replayable = False  # running it again gives the same bits and has no other effect
     repeatable = False  # refused memory, it has done nothing that a second attempt would do twice
-    hides_oom = False  # refused memory, it goes on with another algorithm
-    needs_headroom = False  # it should not be refused memory even once
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -90,6 +90,9 @@ class Operator:
         if op.builtin:
             op.func = getattr(getattr(torch.ops.aten, base), overload)
             op._describe_builtin(base, is_composite(qualified), schema.returns)
+        elif namespace == INDUCTOR:  # see compiled.py
+            op.name, op.library = "inductor_kernel" if base == "kernel" else "inductor_compiled_code", False
+            op.replayable = op.repeatable = op.random = base == "replayable_region"
         return op
 
     def _describe_builtin(self, base: str, composite: bool, results: list[Any]) -> None:
@@ -103,15 +106,14 @@ class Operator:
             base in _REPLAYABLE or (pointwise and not self.random and not composite)
         )
         self.repeatable = not self.written or pointwise or base in _OVERWRITING
-        self.hides_oom = "convolution" in base
-        self.needs_headroom = self.hides_oom or not (self.repeatable or self.per_tensor)
 
-    def tell(self, facts: Facts, *, capped: bool, has_hook: bool) -> None:
-        """Fills in the gate's facts. A `capped` allocator may refuse memory in the middle of a kernel."""
-        base = self.name.split(".")[1]
+    def tell(self, facts: Facts, *, has_hook: bool) -> None:
+        """Fills in the gate's facts."""
+        base = self.name.removeprefix("aten.").partition(".")[0]
         facts.written = sum({1 << min(position, 63) for position in self.written})
         facts.builtin, facts.library = self.builtin, self.library
         facts.shape_only, facts.per_tensor = self.shape_only, self.per_tensor
+        facts.random, facts.replayable = self.random, self.replayable
         facts.is_cast = self.builtin and base == "_to_copy"
         facts.copies = self.builtin and base in ("_to_copy", "copy_", "_foreach_copy_")
         facts.wakes = (
@@ -119,7 +121,6 @@ class Operator:
             or self.unscales
             or self.name in (SET_STORAGE, RECORD_STREAM)
             or (self.library and not has_hook)
-            or (capped and self.builtin and (self.random or self.needs_headroom))
         )
         facts.number = NUMBERS[self.name]
 

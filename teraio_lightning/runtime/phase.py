@@ -13,7 +13,6 @@ from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_largest_batch_throughout, with_sizes
 from teraio_lightning.runtime.prefetcher import Prefetcher
-from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder, Recording
 
 _MOST_UNSTEADY_STEPS = 3
@@ -33,14 +32,13 @@ class Phase:
     def __init__(
         self,
         memory: MemoryManager,
-        recomputer: Recomputer,
         new_recorder: Callable[[], Recorder],
         make_plan: Callable[[Trace, str], Plan],
         name: str,
         *,
         wait_until_steady: bool = False,
     ) -> None:
-        self._memory, self._recomputer = memory, recomputer
+        self._memory = memory
         self._new_recorder, self._make_plan = new_recorder, make_plan
         self._wait_until_steady, self._name = wait_until_steady, name
         self.prefetcher: Prefetcher | None = None
@@ -105,9 +103,9 @@ class Phase:
     ) -> None:
         self.trace, self.plan, self._is_untried = trace, plan, is_stored
         self._off_plan, self._shrunk = -1, 0  # the first step under a plan starts from another state
-        # Unless memory is plentiful each operator's growth matters, and a trace tells it most cheaply.
-        needed = plan.prediction.demand > self._memory.plentiful_below()
-        self.prefetcher = Prefetcher(trace, plan, records, self._memory, self._recomputer) if needed else None
+        # Without moves, a plan still tells what to evict if a longer batch comes.
+        needed = plan.prediction.demand > self._memory.budget.plentiful
+        self.prefetcher = Prefetcher(trace, plan, records, self._memory) if needed else None
         if (
             self._wait_until_steady
             and plan.prediction.demand > plan.machine.memory + plan.machine.host_memory
@@ -117,7 +115,7 @@ class Phase:
     def plan_again(self, cause: str) -> None:
         """From the same trace, with the largest sizes that its tensors have had since."""
         assert self.trace is not None and self.prefetcher is not None
-        trace = with_sizes(self.trace, self.prefetcher.matcher.sizes)
+        trace = with_sizes(self.trace, self.prefetcher.table.sizes.tolist())
         records = self.prefetcher.matcher.records()[: len(trace.tensors)]
         self.follow(trace, self._make_plan(trace, f"{self._name} again, {cause}"), records)
 
@@ -125,7 +123,7 @@ class Phase:
         """How many times as large as in the trace the step's activations have been."""
         if not (self.trace and self.prefetcher):
             return 1.0
-        pairs = zip(self.trace.tensors, self.prefetcher.matcher.sizes, strict=False)
+        pairs = zip(self.trace.tensors, self.prefetcher.table.sizes.tolist(), strict=False)
         sizes = [(tensor.size, now) for tensor, now in pairs if tensor.kind == "activations"]
         return sum(now for _, now in sizes) / max(sum(traced for traced, _ in sizes), 1)
 

@@ -12,7 +12,7 @@ import numpy as np
 from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.host import measure_host_link
 from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.gate.library import run_postponed
+from teraio_lightning.gate.library import allocating, run_postponed
 from teraio_lightning.memory.budget import SLICE
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.lifetimes import Lifetimes
@@ -84,9 +84,5 @@ class PlanMaker:
     def _host_link(self) -> Speed:
         memory = self._memory
         size = min(memory.device.chunk_size, round_up(int(self._budget.total * SLICE) + 1, MIB))
-        memory.try_to_make_room(size)
-        memory.before_allocation(size)
-        measure = partial(
-            measure_host_link, memory.device, size, pinned=not memory.store.host.is_partly_unpinned
-        )
-        return memory.refusals.retrying(measure, "Measuring the link")
+        pinned = not memory.store.host.is_partly_unpinned
+        return allocating(partial(measure_host_link, memory.device, size, pinned=pinned))

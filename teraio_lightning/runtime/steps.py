@@ -9,8 +9,9 @@ import torch
 
 from teraio_lightning.backends.store import Traffic
 from teraio_lightning.config import TeraIOConfig
-from teraio_lightning.gate.shared import shared
-from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import LAST_BATCH, MORE_BATCHES, NO_REUSE
+from teraio_lightning.memory.budget import slice_for
 from teraio_lightning.memory.shortage import BatchSize
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Plan
@@ -66,9 +67,7 @@ class Steps:
         self._planner = PlanMaker(memory, log, config, self._write_limit.sparing)
         self.plan_file = PlanCache(config, rank[0], memory.device.describe(), memory.budget.total, warn)
         self._controller = StepController(
-            executor.step,
-            memory,
-            executor.recomputer,
+            executor,
             lambda: Recorder(memory, adopt, distributed=rank[1] > 1),
             self._planner,
         )
@@ -112,7 +111,8 @@ class Steps:
                 self._log(f"profiling step {self._training.steps + 1}")
         self._controller.start_training_batch(self._index, last=last, window=window)
         more_batches = self._index + 1 < window if last is None else not last
-        self._executor.casts.start_batch(active=self._memory.residency.offloading, more_batches=more_batches)
+        casting = MORE_BATCHES if more_batches else LAST_BATCH
+        self._executor.reuse_casts(casting if self._memory.residency.offloading else NO_REUSE)
 
     def end_microbatch(
         self,
@@ -155,7 +155,8 @@ class Steps:
 
     def stop(self) -> None:
         self._controller.stop()
-        self._executor.step.batch, shared.casting = None, False
+        self._executor.step.batch = None
+        self._executor.reuse_casts(NO_REUSE)
         stopped, self._stopped = self._stopped, True
         if self._measured and self._training.trace and self._training.plan and not stopped:
             self.plan_file.save(self._training.trace, self._training.plan, self._measured)
@@ -163,13 +164,14 @@ class Steps:
 
     def stats(self) -> Stats:
         counters, training, budget = self._memory.counters, self._training, self._memory.budget
+        recomputed, unplanned_fetches, _ = self._memory.residency.totals()
         return Stats(
             budget.total,
             budget.limit,
-            max(counters.peak, shared.peak),
-            self._memory.store.traffic(),
-            counters.unplanned_fetches,
-            counters.recomputed_bytes,
+            max(counters.peak, budget.peak),
+            self._memory.residency.traffic(),
+            unplanned_fetches,
+            recomputed,
             training.steps,
             training.trace,
             training.plan,
@@ -178,7 +180,7 @@ class Steps:
 
     def _end_batch(self) -> None:
         try:
-            self._executor.check_budget()
+            self._executor.shortfalls.raise_deferred()
         finally:
             self._executor.step.batch = None
 
@@ -188,7 +190,8 @@ class Steps:
         training, ends_step = self._training, step is not None
         if ends_step:
             self._memory.verify(wait=False)
-        self._executor.casts.end_batch(ends_step=ends_step)
+            native.clear_casts(False)
+        self._executor.reuse_casts(LAST_BATCH if self._memory.residency.offloading else NO_REUSE)
         frozen = self._controller.end_training_batch(
             ends_step=ends_step,
             typical=typical,
@@ -225,7 +228,7 @@ class Steps:
         file = self.plan_file
         file.load()
         file.identify(describe_job(list(self._modules), self._optimizers, leaves, settings))
-        shared.slice_size = int(file.budget * SLICE)
+        slice_for(file.budget)
         stored, file.stored = file.stored, None
         if stored is None or self.is_trial:
             return

@@ -26,11 +26,30 @@ class Stamps(NamedTuple):
     """Points of the device's work around one operator, and the host's time since the operator before."""
 
     arrival: Any
-    start: Any  # after all waiting for memory and inputs
-    end: Any
+    runs: list[tuple[Any, Any]]  # the start and end of each part of it, between which it waited for memory
     host_gap: float
     synchronised: bool  # the host waited for it
     behind_copies: bool  # which were queued on the link as it began
+
+
+class Stopwatch:
+    """Takes the stamps of one operator."""
+
+    def __init__(self, device: Device, host_gap: float) -> None:
+        self._device, self._host_gap, self._arrival = device, host_gap, device.stamp()
+        self._runs: list[tuple[Any, Any]] = []
+
+    def start(self) -> None:
+        self._device.fall_behind()  # a late host is no part of the operator's time
+        self._behind_copies, self._start = self._device.is_copying(), self._device.stamp()
+
+    def pause(self) -> None:
+        self._runs.append((self._start, self._device.stamp()))
+
+    def stop(self) -> Stamps:
+        self.pause()
+        synchronised = self._device.has_passed(self._start)
+        return Stamps(self._arrival, self._runs, self._host_gap, synchronised, self._behind_copies)
 
 
 class OperatorTimer:
@@ -71,12 +90,12 @@ class OperatorTimer:
 
     def _read_one(self) -> None:
         between, (stamps, counts, collected) = self._device.seconds_between, self._unread.popleft()
-        seconds = max(between(stamps.start, stamps.end) - collected, _SHORTEST_OP)
+        seconds = max(sum(between(*run) for run in stamps.runs) - collected, _SHORTEST_OP)
         if stamps.synchronised and stamps.behind_copies:  # what `item` and its like waited for was ours
             seconds = min(seconds, _LAUNCH_SECONDS)
         if self._unread and self._unread[0][1]:
             following, _, collected_next = self._unread[0]
-            seconds += self._gap(between(stamps.end, following.arrival) - collected - collected_next)
+            seconds += self._gap(between(stamps.runs[-1][1], following.arrival) - collected - collected_next)
         if self._device.runs_ahead:
             gap = self._gap(stamps.host_gap - collected) if counts else 0.0
             self.launches.append(gap + _LAUNCH_SECONDS)

@@ -18,8 +18,8 @@ from torch import optim
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from teraio_lightning.frames import while_running
-from teraio_lightning.gate.library import is_watching, native
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.library import has_device, is_watching, native
+from teraio_lightning.memory.budget import slice_size
 from teraio_lightning.runtime.splitting import runs_within
 from teraio_lightning.torch_private import never_compile, parts_of
 
@@ -73,7 +73,7 @@ class Updates:
             yield
 
     def _before(self, optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not (is_watching() and shared.device_kind and native.trains()):
+        if torch.compiler.is_compiling() or not (is_watching() and has_device() and native.trains()):
             return None
         restore_groups(optimizer)
         if base := _sliceable_base(optimizer):
@@ -151,7 +151,7 @@ def _slices(groups: list[Group]) -> list[Group]:
     for group in groups:
         parameters: list[torch.Tensor] = group["params"]
         sizes = [sum(part.nbytes for part in parts_of(p)) * _TENSORS_A_PARAMETER for p in parameters]
-        slices += [group | {"params": parameters[run]} for run in runs_within(sizes, shared.slice_size)]
+        slices += [group | {"params": parameters[run]} for run in runs_within(sizes, slice_size())]
     return slices
 
 

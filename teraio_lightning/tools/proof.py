@@ -8,6 +8,7 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, redirect_stderr
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from teraio_lightning.units import MIB, format_size
 Layer = Callable[[Tensor], Tensor]
 
 _BLOCKS, _ROWS, _STEPS = 24, 32, 4
+_COMPILED = "a compiled block"
 # With these widths the model, its gradients and its optimizer's state take twice the budget or more.
 _WIDTHS, _BUDGETS = {"cuda": 1280, "cpu": 256}, {"cuda": 256 * MIB, "cpu": 8 * MIB}
 
@@ -52,7 +54,7 @@ def _features(device: str) -> dict[str, Callable[[], Layer]]:
     if device == "cpu":
         return common
     return common | {
-        "a compiled block": lambda: torch.compile(_gate),
+        _COMPILED: lambda: torch.compile(_gate),
         "a Triton kernel": lambda: importlib.import_module("teraio_lightning.tools.triton_kernel").halve,
     }
 
@@ -73,13 +75,19 @@ def prove(device: str, directories: list[Path]) -> Iterator[tuple[str, bool]]:
                 yield f"  left out, since it fails without teraio too: {name} ({_first_line(error)})", True
         yield f"  with {', '.join(layers) or 'linear layers alone'}", True
         yield from _compare(device, list(layers.values()), directories)
+        if _COMPILED in layers:
+            yield "  compiled as a whole, so that its tensors come and go between Inductor's kernels", True
+            yield from _compare(device, [_gate], [], compiled=True)
     finally:
         torch.use_deterministic_algorithms(was_deterministic)
 
 
-def _compare(device: str, layers: list[Layer], directories: list[Path]) -> Iterator[tuple[str, bool]]:
+def _compare(
+    device: str, layers: list[Layer], directories: list[Path], *, compiled: bool = False
+) -> Iterator[tuple[str, bool]]:
+    train = partial(_train, device, layers, compiled)
     try:
-        stock, _ = _train(device, layers, None)
+        stock, _ = train(None)
     except FloatingPointError:
         yield "  cannot tell, since the weights are not finite even without teraio", False
         return
@@ -87,13 +95,13 @@ def _compare(device: str, layers: list[Layer], directories: list[Path]) -> Itera
     routes |= {str(directory): {"offload_dirs": directory, "host_memory": 0} for directory in directories}
     for name, options in routes.items():
         try:
-            digest, moved = _train(device, layers, options)
+            digest, moved = train(options)
         except Exception as error:
             yield f"  through {name}: FAILED with {_first_line(error)}", False
             continue
         if digest == stock:
             yield f"  through {name}: the same bits as stock, with {format_size(moved)} read back", moved > 0
-        elif _train(device, layers, None)[0] != stock:
+        elif train(None)[0] != stock:
             yield f"  through {name}: cannot tell, since two runs without teraio differ too", False
         else:
             yield (
@@ -102,7 +110,9 @@ def _compare(device: str, layers: list[Layer], directories: list[Path]) -> Itera
             )
 
 
-def _train(device: str, layers: list[Layer], options: dict[str, Any] | None) -> tuple[bytes, int]:
+def _train(
+    device: str, layers: list[Layer], compiled: bool, options: dict[str, Any] | None
+) -> tuple[bytes, int]:
     """Returns a digest of the weights, and the bytes that came back from a tier."""
     width, digest = _WIDTHS[device], hashlib.sha256()
     settings: dict[str, Any] = {
@@ -114,6 +124,8 @@ def _train(device: str, layers: list[Layer], options: dict[str, Any] | None) -> 
     torch.manual_seed(0)
     with redirect_stderr(io.StringIO()), offload(**settings, **options) if options else nullcontext() as run:
         net = _Net(width, layers).to(device)
+        if compiled:
+            net.compile()
         optimizer = torch.optim.AdamW(net.parameters(), fused=True)
         for x in torch.randn(_STEPS, _ROWS, width).to(device):
             net(x).square().mean().backward()

@@ -21,9 +21,10 @@ from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.backends.drive import Drive
 from teraio_lightning.backends.extents import Extents
-from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, ThreadedTransfer, Throttle
+from teraio_lightning.backends.io_threads import Chunk, IoThreads, Lane, Throttle, Transfer
 from teraio_lightning.backends.store import Store
 from teraio_lightning.config import TeraIOConfig
+from teraio_lightning.gate import library
 from teraio_lightning.mounts import is_system_drive
 
 
@@ -56,14 +57,12 @@ def test_extents_never_overlap_and_space_is_reused():
 
 
 @pytest.mark.parametrize("size", [1, 4095, 4097, 2 * MIB, 5 * MIB + 13])
-@pytest.mark.parametrize("drives", [0, 1, 3])
-def test_odd_sizes_survive_every_tier(size, drives):
+@pytest.mark.parametrize("drives", [1, 3])
+def test_odd_sizes_survive_the_drives(size, drives):
     directories = [Path(f"ssd{index}") for index in range(drives)]
-    with closing(Store(CpuDevice(), directories, host_memory=6 * MIB, checksums=True)) as store:
+    with closing(Store(CpuDevice(), directories, checksums=True)) as store:
         store.speeds = [Speed(1, 1, 1, 1)] * drives
-        assert round_trip(
-            store, random_storage(size), store.reserve_ssd(size) if drives else store.reserve_host(size)
-        )
+        assert round_trip(store, random_storage(size), store.reserve_ssd(size))
 
 
 def test_stripes_follow_the_drives_speeds():
@@ -111,7 +110,7 @@ def test_an_urgent_transfer_overtakes_between_chunks():
     transfers = []
     for name, chunks in (("large", 3), ("urgent", 1)):
         parts = [(lane, [Chunk(0, 0, 1)] * chunks)]
-        transfers.append(ThreadedTransfer(threads, lambda name=name: name, tuple, parts, name))
+        transfers.append(Transfer(threads, lambda name=name: name, tuple, parts, name))
         threads.submit(transfers[-1], 0)
         started.wait()
     transfers[1].expedite()
@@ -125,7 +124,7 @@ def test_an_urgent_transfer_overtakes_between_chunks():
 def test_waiting_for_the_device_is_not_a_hung_drive(monkeypatch):
     monkeypatch.setattr("teraio_lightning.backends.io_threads.HANG_SECONDS", 0.05)
     threads, lane, other_rank = IoThreads(), Lane("write", lambda *_: None, workers=1), threading.Event()
-    transfer = ThreadedTransfer(threads, object, other_rank.wait, [(lane, [Chunk(0, 0, 1)])], None)
+    transfer = Transfer(threads, object, other_rank.wait, [(lane, [Chunk(0, 0, 1)])], None)
     threads.submit(transfer, 0)
     threading.Timer(0.5, other_rank.set).start()
     transfer.wait()
@@ -133,9 +132,9 @@ def test_waiting_for_the_device_is_not_a_hung_drive(monkeypatch):
     threads.close()
 
 
-def test_placeholders_are_distinct_and_never_run_out(monkeypatch):
-    monkeypatch.setattr("teraio_lightning.backends.device._unmapped_bytes", 0)
-    addresses = [CpuDevice().placeholder(size).data_ptr() for size in [1, 1 << 58] * 40]
+def test_placeholders_are_distinct_and_never_run_out():
+    library.load()
+    addresses = [library.native.unmapped_address(size) for size in [1, 1 << 58] * 40]
     assert len(set(addresses)) == 80 and all(1 << 60 <= address < 1 << 61 for address in addresses)
 
 

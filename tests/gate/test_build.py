@@ -7,6 +7,7 @@ import pytest
 
 from teraio_lightning import ConfigError
 from teraio_lightning.gate import build, shared
+from teraio_lightning.runtime import table
 
 
 @pytest.fixture
@@ -75,10 +76,12 @@ def test_it_compiles_without_warnings(tmp_path):
     )
 
 
-@pytest.mark.parametrize("structure", [shared.Record, shared.Facts, shared.Shared])
+@pytest.mark.parametrize("structure", [shared.Record, shared.Facts, shared.Orders, shared.Status])
 def test_python_declares_the_fields_of_shared_h(structure):
     body = re.search(
-        rf"struct {structure.__name__} {{(.*?)}};", (build.SOURCES / "shared.h").read_text(), re.S
+        rf"struct {structure.__name__} {{(.*?)}};",
+        re.sub("//.*", "", (build.SOURCES / "shared.h").read_text()),
+        re.S,
     )[1]
     declared = [
         (name, 1 if line.startswith("bool") else 8)
@@ -86,3 +89,23 @@ def test_python_declares_the_fields_of_shared_h(structure):
         for name in re.findall(r"(\w+)(?:,|$)", line)
     ]
     assert declared == [(name, getattr(structure, name).size) for name, _ in structure._fields_]
+
+
+@pytest.mark.parametrize("row", [table.Expected, table.Eviction])
+def test_python_declares_the_rows_of_plan_h(row):
+    body = re.search(
+        rf"struct {row.__name__} {{\s*int64_t (.*?);", (build.SOURCES / "plan.h").read_text(), re.S
+    )[1]
+    assert tuple(map(str.strip, body.split(","))) == row._fields
+
+
+def test_an_allocator_with_another_interface_is_refused(monkeypatch, tmp_path):
+    path = "include/c10/cuda/CUDACachingAllocator.h"
+    (tmp_path / path).parent.mkdir(parents=True)
+    header = (build._TORCH / path).read_text()
+    (tmp_path / path).write_text(
+        header.replace("virtual void* raw_alloc(", "virtual void first(); virtual void* raw_alloc(", 1)
+    )
+    monkeypatch.setattr(build, "_TORCH", tmp_path)
+    with pytest.raises(ConfigError, match="interface that teraio does not know"):
+        build.build(tmp_path / "gate.so")

@@ -1,6 +1,8 @@
 """The gate sees every operator on every thread, and wakes Python only when there is something to do."""
 
+import ast
 import collections
+import gc
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ from support import (
     ACCELERATOR,
     KIB,
     MIB,
+    ROOT,
     Model,
     Net,
     adamw,
@@ -23,42 +26,69 @@ from support import (
 )
 from torch.nn.attention.flex_attention import flex_attention
 
-from teraio_lightning.gate.shared import ACQUIRE, shared
+from teraio_lightning.backends.calibration import Speed
+from teraio_lightning.gate.shared import Record, status
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.runtime.executor import Executor
+from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.session import Session
 
 pytestmark = pytest.mark.any_device
 
 
-def share_woken_in_last_step(monkeypatch, **options):
+def share_woken_in_last_step(monkeypatch, data=None, model=(), **options):
+    """Apart from looks at the device, whose number depends on the budget and not on the operators."""
     wakes, wake, marks = collections.Counter(), Executor.wake, []
     monkeypatch.setattr(
         Executor, "wake", lambda self, reason, *rest: wakes.update([reason]) or wake(self, reason, *rest)
     )
+    monkeypatch.setattr("teraio_lightning.memory.budget._CHECK", 4)
+    monkeypatch.setattr("teraio_lightning.memory.budget._CHECK_IF_PLANNED", 4)
 
     class Marking(Model):
         def on_train_batch_end(self, *_):
-            marks.append((wakes[ACQUIRE], shared.operators))
+            marks.append((wakes.total(), status.operators))
 
-    watch = compare(lambda side: side.fit(Marking()), **options)
-    assert not watch.steps[-1].unplanned_fetches
-    return (marks[-1][0] - marks[-2][0]) / (marks[-1][1] - marks[-2][1])
+    settings = {"precision": "bf16-mixed", "accumulate_grad_batches": 2} if model == "casts" else {}
+    watch = compare(lambda side: side.fit(Marking(), data or batches(10), **settings), **options)
+    return (marks[-1][0] - marks[-3][0]) / (marks[-1][1] - marks[-3][1]), watch.session.stats
 
 
-def test_a_planned_step_wakes_python_only_for_its_actions(monkeypatch):
-    assert 0 < share_woken_in_last_step(monkeypatch, memory_budget=9 * MIB, recompute=False) < 0.3
+@pytest.mark.parametrize("work", ["moves", "casts", "lengths", "recipes"])
+def test_a_planned_step_that_stays_in_ram_hardly_wakes_python(monkeypatch, quick_operators, work):
+    rate = 3e7 if work == "recipes" else 1e10
+    monkeypatch.setattr(PlanMaker, "_host_link", Speed(rate, rate, rate, rate))
+    data = batches(length=[48, 48, 48, 40, 44, 36, 47, 42]) if work == "lengths" else None
+    options = {"memory_budget": 6 * MIB, "host_memory": 64 * MIB, "offload_dirs": "none"}
+    share, stats = share_woken_in_last_step(monkeypatch, data, work, **options)
+    assert share < 0.02 and stats.measured.host_read > MIB
+    assert work != "recipes" or stats.measured.recomputed > 0
 
 
 @pytest.mark.parametrize("budget", [16 * MIB, 64 * MIB])
 def test_a_model_that_fits_hardly_wakes_python(monkeypatch, budget):
-    assert share_woken_in_last_step(monkeypatch, memory_budget=budget, offloads=False) < 0.1
+    assert share_woken_in_last_step(monkeypatch, memory_budget=budget, offloads=False)[0] < 0.02
+
+
+@pytest.mark.cpu_only
+def test_each_field_has_one_writer_and_five_modules_use_the_gates_data():
+    users, written = set(), set()
+    for path in (ROOT / "teraio_lightning").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and {"orders", "status"} & {name.name for name in node.names}:
+                users.add(path.stem)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                written.add(ast.unparse(node))
+    assert users == {"library", "budget", "residency", "matcher", "executor"}
+    fields = [name for name, _ in Record._fields_]
+    assert not {f"record.{name}" for name in fields[: fields.index("loans")]} & written
+    assert not [name for name in written if name.startswith("status.")]
 
 
 def test_the_budget_holds_when_a_model_that_fitted_outgrows_it():
     data = batches(rows=2, length=[48] * 4 + [240, 48, 240])
-    watch = compare(lambda side: side.fit(Model(), data), memory_budget=16 * MIB, within=1.03)
+    watch = compare(lambda side: side.fit(Model(), data), memory_budget=16 * MIB)
     assert not watch.steps[3].written and watch.steps[4].written
 
 
@@ -162,6 +192,7 @@ def test_a_lazy_clone_keeps_both_tensors_right():
 
 @pytest.mark.cpu_only
 def test_the_cpu_reuses_freed_memory_within_the_budget():
+    gc.collect()  # or tensors from earlier sessions would take the cache's room
     with open_session(memory_budget=8 * MIB) as session:
         assert len([torch.ones(MIB // 4) for _ in range(12)]) and session.memory.residency.offloading
         session.memory.exclusively(session.memory.check_device)
@@ -169,16 +200,16 @@ def test_the_cpu_reuses_freed_memory_within_the_budget():
         x, cached = torch.ones(MIB // 4), []
         for _ in range(20):
             x = x * 1.5
-            cached.append(shared.cached)
-            assert shared.allocated + shared.cached <= 8 * MIB
+            cached.append(status.cached)
+            assert status.allocated + status.cached <= 8 * MIB
         assert max(cached) >= MIB and all((part == 7).all() for part in kept)
-    assert not shared.cached
+    assert not status.cached
 
 
 @pytest.mark.cpu_only
 def test_the_planner_finds_a_quarter_of_the_budget_free(monkeypatch):
     def noting(*arguments, **options):
-        used.append((shared.resident + shared.cached) / Session.current.memory.budget.total)
+        used.append((status.resident + status.cached) / Session.current.memory.budget.total)
         return make_plan(*arguments, **options)
 
     used = []

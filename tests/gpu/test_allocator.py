@@ -17,11 +17,13 @@ from support import MIB, Side, compare, evict_everything, open_session
 
 from teraio_lightning import BudgetError, OffloadMonitor
 from teraio_lightning.backends.cuda_allocator import CachingAllocator
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.library import unseen
+from teraio_lightning.gate.shared import orders, status
 from teraio_lightning.memory.compaction import Compactor
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.runtime.shortfalls import Shortfalls
 from teraio_lightning.session import Session
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings, storage_of
 
@@ -80,18 +82,18 @@ def test_compaction_prevents_flushes(seed):
 
 
 def test_without_compaction_the_same_work_flushes(monkeypatch):
-    monkeypatch.setattr(Compactor, "_clear", lambda *_: None)
+    monkeypatch.setattr("teraio_lightning.memory.manager.Compactor", lambda *_: None)
     assert churn(0)[1] > 0
 
 
 def test_compaction_evicts_what_is_needed_last_wherever_it_lies(monkeypatch):
     late = set()
-    monkeypatch.setattr(MemoryManager, "_next_use", lambda _, r: shared.now + (1000 if r in late else 10))
+    monkeypatch.setattr(MemoryManager, "_time_to_use", lambda _, record: 1000 if record in late else 10)
     with offloading() as opened:
         fill_the_budget()  # which starts offloading
         memory, pairs = opened.memory, []
         memory.exclusively(memory.residency.collect)
-        while shared.resident + 12 * MIB < shared.limit:
+        while status.resident + 12 * MIB < orders.limit:
             pairs.append((filled(8, len(pairs)), filled(4)))
         kept = [large for large, _ in pairs]
         del pairs  # leaves holes that are too small for any of them
@@ -241,7 +243,7 @@ def test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice():
         assert holds(tensors[0], 1)
 
 
-def test_a_recurrent_layers_reserve_gets_room_although_its_meta_kernel_calls_it_empty():
+def test_a_recurrent_layers_reserve_gets_room():
     def kernel(x, *_):
         return x.clone(), x.clone(), x.clone(), filled(40, 7), x.new_empty(0)
 
@@ -252,39 +254,87 @@ def test_a_recurrent_layers_reserve_gets_room_although_its_meta_kernel_calls_it_
         assert refusals()[0] == 0 and all(holds(reserve, 7) for reserve in reserves)
 
 
-def test_a_workspace_is_learnt_and_planned_for():
+def test_a_workspace_is_planned_for():
     def make_model():
         model = delayed_model()
         model.register_buffer("count", torch.zeros(4))
         model.on_after_backward = lambda: counting(model.count, 100 * MIB)
         return model
 
-    watch = compare_on_gpu(make_model, ooms=6)  # while profiling
+    watch = compare_on_gpu(make_model)
     stats = watch.session.stats
     assert any(tensor.name == "workspace" and tensor.size > 64 * MIB for tensor in stats.trace.tensors)
-    assert watch.allocator[-1].allocated > 0.75 * BUDGET  # the OOM has cost nothing for good
+    assert watch.allocator[-1].allocated > 0.75 * BUDGET
 
 
 @pytest.mark.parametrize("size", [0.01, 4])
-def test_an_operator_that_has_written_is_undone_and_repeated(size):
+def test_an_operator_that_has_written_gets_its_workspace(size):
     with offloading():
         kept, count = fill_the_budget(), filled(size)
         counting(count, 150 * MIB)
-        assert refusals()[0] > 0 and holds(count, 1) and holds(kept[0], 0)
+        assert refusals() == (0, 0) and holds(count, 1) and holds(kept[0], 0)
 
 
-def test_batch_norm_can_be_repeated():
-    op = Operator.named("aten::native_batch_norm")
-    assert op.written == [3, 4] and op.needs_headroom and not op.repeatable  # the running statistics
+def test_what_a_kernel_has_freed_again_takes_no_room():
+    def kernel(x, generator=None):
+        for _ in range(20):
+            take(60 * MIB)
+        return x + 1
+
+    with offloading() as opened, as_kernel("poisson", kernel):
+        kept = [filled(8) for _ in range(12)]
+        assert holds(torch.poisson(kept[0]), 1) and not any(opened.stats.traffic)
 
 
-def test_a_repeated_operator_draws_the_same_numbers():
-    torch.manual_seed(0)
-    expected = hungry(filled(0.01), 0).cpu()
+@pytest.mark.parametrize("way", ["storage", "raw", "inductor", "resize"])
+def test_an_allocation_outside_any_operator_gets_room(way):
+    older = torch.ones(8, device="cuda")
+    allocate = {
+        "storage": lambda size: new_storage(size, CUDA),
+        "raw": lambda size: torch.cuda.caching_allocator_delete(torch.cuda.caching_allocator_alloc(size)),
+        "inductor": lambda size: torch._C._dynamo.guards._empty_strided_cuda((size,), (1,), torch.uint8),
+        "resize": lambda size: torch._C.StorageBase.resize_(older.untyped_storage(), size),
+    }[way]
     with offloading():
         kept = fill_the_budget()
-        torch.manual_seed(0)
-        assert torch.equal(hungry(filled(0.01), 150 * MIB).cpu(), expected) and refusals()[0] and kept
+        allocate(100 * MIB)
+        assert refusals() == (0, 0) and all(holds(tensor, value) for value, tensor in enumerate(kept))
+
+
+def test_the_allocator_is_pytorchs_own_again_afterwards():
+    with offloading():
+        before = torch.cuda.memory_allocated()
+        tensor = filled(8)
+        assert (
+            torch.cuda.memory_allocated() == before + 8 * MIB
+            and torch.cuda.get_allocator_backend() == "native"
+        )
+        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+        assert int(tensor.data_ptr()) in [block["address"] for block in blocks]
+        assert torch._C._has_Standard_Deleter(tensor.untyped_storage()._cdata)  # as IPC and side streams need
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        new_storage(1 << 40, CUDA)
+    assert not isinstance(error.value, BudgetError)
+
+
+def test_a_pass_inside_the_users_pool_gets_room_and_fetches_nothing_into_it():
+    with offloading():
+        kept, pool = fill_the_budget(), torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            made = filled(30, 7)
+            assert all(holds(tensor, value) for value, tensor in enumerate(kept))
+        assert sum(segment["total_size"] for segment in pool.snapshot()) < 48 * MIB and pool.use_count() == 1
+        assert holds(made, 7) and all(holds(tensor, value) for value, tensor in enumerate(kept))
+        del made, pool
+
+
+@contextmanager
+def scattered_operands():
+    """Each keeps a page of 20 MiB from being given back, and no large block fits between them."""
+    with offloading(host_memory=0) as opened:
+        orders.slice_size = BUDGET
+        yield [filled(2) for _ in range(100)][::10]
+        evict_everything(opened)
 
 
 def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
@@ -292,17 +342,22 @@ def test_an_operators_own_inputs_are_repacked_as_a_last_resort():
         take(150 * MIB)
         return [tensor + 1 for tensor in tensors]
 
-    with offloading(host_memory=0) as opened:
-        tensors = [filled(2) for _ in range(100)][::10]  # each keeps a page of 20 MiB from being given back
-        with as_kernel("_foreach_add.Scalar", increment_all):
-            shared.slice_size = BUDGET
-            tensors = torch._foreach_add(tensors, 1)
-        evict_everything(opened)
-        assert refusals()[0] and all(holds(tensor, 1) for tensor in tensors)
+    with scattered_operands() as tensors, as_kernel("_foreach_add.Scalar", increment_all):
+        assert all(holds(tensor, 1) for tensor in torch._foreach_add(tensors, 1)) and refusals()[0]
+
+
+def test_a_repeated_operator_draws_the_same_numbers(monkeypatch):
+    torch.manual_seed(0)
+    expected, refuse = hungry(filled(0.01), 0).cpu(), [True]
+    with offloading():
+        kept = fill_the_budget()
+        monkeypatch.setattr(Shortfalls, "is_hopeless", lambda *_: refuse and refuse.pop())
+        torch.manual_seed(0)
+        assert torch.equal(hungry(filled(0.01), 150 * MIB).cpu(), expected) and not refuse and kept
 
 
 def test_what_eviction_cannot_cure_names_the_budget():
-    with offloading(), pytest.raises(BudgetError, match=r"more than that.*poisson.*Set memory_budget"):
+    with offloading(), pytest.raises(BudgetError, match=r"one operator needs.*poisson.*Set memory_budget"):
         hungry(filled(1), BUDGET)
 
 
@@ -314,24 +369,19 @@ def test_an_operator_that_would_hide_an_oom_gets_room():
         assert refusals()[0] == 0
 
 
-def test_a_convolution_is_repeated_until_it_has_its_workspace():
+def test_a_convolution_has_its_workspace_or_stops():
+    thread = threading.local()
     with offloading():
         kept = fill_the_budget()
-        assert holds(settling(filled(2), 180 * MIB), 1) and holds(kept[0], 0)
-        with pytest.raises(BudgetError, match="usual algorithm"):
-            settling(filled(3), BUDGET)
+        assert holds(settling(filled(2), 180 * MIB, thread), 1) and holds(kept[0], 0)
+        with pytest.raises(BudgetError, match="cudnn_convolution"):
+            settling(filled(3), BUDGET, thread)
+    assert not hasattr(thread, "has_settled")
 
 
-def test_a_convolution_that_is_refused_after_its_first_call_has_the_usual_bits():
-    thread = threading.local()
-    with offloading() as opened:
-        assert holds(settling(filled(2), 2 * MIB, thread), 1)
-        kept = fill_the_budget()
-        results = [settling(filled(2), 180 * MIB, thread)]  # the same sizes, as with another stride
-        assert thread.has_settled
-        results.append(settling(filled(2), 180 * MIB, thread))
-        evict_everything(opened)
-        assert all(holds(result, 1) for result in results) and holds(kept[0], 0)
+def test_a_convolution_may_settle_if_cudnn_is_to_search():
+    with offloading(), torch.backends.cudnn.flags(benchmark=True):
+        assert holds(settling(filled(3), 2 * BUDGET), 2)
 
 
 def test_blocks_that_await_another_stream_count():
@@ -359,9 +409,6 @@ def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
         def on_train_batch_end(self, trainer, *_):
             plans.append(trainer.strategy.session.stats.plan)
             if trainer.global_step == 3:
-                memory = trainer.strategy.session.memory
-                memory.exclusively(memory.make_room, BUDGET // 2)
-                trainer.strategy.session.memory.before_allocation(60 * MIB)
                 self.memory = new_storage(60 * MIB, CUDA)
             elif trainer.global_step == 12:
                 del self.memory
@@ -380,8 +427,7 @@ def test_untracked_memory_is_planned_around_and_reported_and_comes_back():
 def test_the_monitor_shows_an_allocator_that_keeps_running_out():
     class Greedy(L.Callback):
         def on_after_backward(self, *_):
-            with pytest.raises(torch.OutOfMemoryError):
-                new_storage(BUDGET, CUDA)
+            flush()
 
     settings = {"logger": CSVLogger(".", "", "run"), "log_every_n_steps": 1}
     Side(OPTIONS).fit(delayed_model(96, 1), DATA(6), callbacks=[Greedy(), OffloadMonitor()], **settings)
@@ -391,7 +437,7 @@ def test_the_monitor_shows_an_allocator_that_keeps_running_out():
 
 def flush():
     with pytest.raises(torch.OutOfMemoryError):
-        new_storage(2 * BUDGET, CUDA)
+        unseen(new_storage, 2 * BUDGET, CUDA)
 
 
 def test_after_two_flushes_the_pool_makes_way_for_small_blocks(monkeypatch):
@@ -405,9 +451,9 @@ def test_after_two_flushes_the_pool_makes_way_for_small_blocks(monkeypatch):
         start_step, before = memory.defragment_after_flushes, large_pool()
         monkeypatch.setattr(memory.device.allocator, "_most_small", BUDGET // 4)
         flush()
-        resident = shared.resident
+        resident = status.resident
         memory.exclusively(start_step)
-        assert shared.resident == resident > 0
+        assert status.resident == resident > 0
         flush()
         memory.exclusively(start_step)
         assert all(holds(tensor, value) for value, tensor in enumerate(large))

@@ -8,9 +8,10 @@ import pytest
 import torch
 from cuda_support import DATA, OPTIONS, compare_on_gpu, delayed_model
 from launching import with_lightning
-from support import MIB, Model, Side, batches, compare, needs_a_real_device
+from support import MIB, Model, Side, batches, compare, needs_a_real_device, open_session
 
 from teraio_lightning import BudgetError, estimate
+from teraio_lightning.gate.library import native
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_precision_with_accumulation_and_clipping(precision):
 def test_changing_lengths():
     """A batch longer than any before outgrows the pool of small blocks, so its requests may be refused."""
     make_model = partial(delayed_model, optimizer=partial(torch.optim.AdamW, fused=True))
-    watch = compare_on_gpu(make_model, DATA(length=[32, 40, 16, 50, 24, 20]), steady=1, ooms=12)
+    watch = compare_on_gpu(make_model, DATA(length=[32, 40, 16, 50, 24, 20]), steady=1)
     assert {index for index, batch in enumerate(watch.allocator) if batch.ooms} <= {1, 3}
 
 
@@ -87,3 +88,17 @@ def test_an_estimate_for_this_machine(monkeypatch):
     monkeypatch.setenv("TERAIO_SSD_BANDWIDTH", "10MB/s")
     stored = estimate(Model(depth=1), batches().dataset[0], gpu="local")._stored
     assert 0.5 < stored.budget / torch.cuda.mem_get_info()[1] <= 0.9 and stored.plan.machine.ssd_read == 1e7
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cuda, "cublaslt_workspace_size"), reason="an older PyTorch")
+def test_the_gate_is_told_of_the_settings_that_it_cannot_see(monkeypatch):
+    with open_session(**OPTIONS):
+        told = []
+        monkeypatch.setattr(native, "forget_settings", lambda: told.append(True))
+        for setting in (
+            torch.backends.cuda.cublas_workspace_size,
+            torch.backends.cuda.cublaslt_workspace_size,
+        ):
+            setting(setting())
+        torch.cuda.tunable.enable(False)
+    assert len(told) == 3

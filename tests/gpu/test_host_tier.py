@@ -3,38 +3,35 @@
 import os
 import threading
 import weakref
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from support import MIB, STANDIN, evict_everything, open_session, record_of
 
-from teraio_lightning.backends import open_device
 from teraio_lightning.backends.cuda import CudaDevice
-from teraio_lightning.backends.store import Store
+from teraio_lightning.gate.library import native
 from teraio_lightning.libc import Mapping
 from teraio_lightning.session import _at_exit
 
 
-def open_store():
-    return closing(Store(open_device(torch.device("cuda")), [], host_memory=8192 * MIB))
+def with_a_host_tier():
+    return open_session(memory_budget=400 * MIB, host_memory=8192 * MIB, offload_dirs="none")
 
 
-def round_trip(store, size):
-    sent = torch.arange(size // 4, dtype=torch.int32, device="cuda")
-    back, copy = torch.zeros_like(sent), store.reserve_host(size)
-    for move, storage in ((store.write, sent.untyped_storage()), (store.read, back.untyped_storage())):
-        move(weakref.ref(storage), copy, 0, None).wait()
-    return torch.equal(sent, back)
+def round_trip(session, size):
+    expected = torch.arange(size // 4, dtype=torch.int32)
+    tensor = expected.cuda()
+    evict_everything(session)
+    return record_of(session, tensor).host_end and torch.equal(tensor.cpu(), expected)
 
 
 @pytest.mark.skipif(not STANDIN, reason="CUDA does not tell how much is pinned")
 def test_only_what_is_used_is_pinned():
     before = STANDIN.pinned_bytes()
-    with open_store() as store:
+    with with_a_host_tier() as session:
         assert STANDIN.pinned_bytes() == before
-        assert round_trip(store, 3 * MIB) and round_trip(store, 70 * MIB)  # which spans two slabs
+        assert round_trip(session, 3 * MIB) and round_trip(session, 70 * MIB)  # which spans two slabs
         assert 73 * MIB <= STANDIN.pinned_bytes() - before <= 400 * MIB
     assert STANDIN.pinned_bytes() == before
 
@@ -49,7 +46,7 @@ def test_a_tensor_that_fits_no_single_gap_still_stays_off_the_drive():
         expected = torch.arange(10 * MIB + 3, dtype=torch.int32)
         tensor = expected.cuda()
         evict_everything(session)
-        copy = record_of(session, tensor).host_copy
+        copy = session.store.keep_in_host(native.lend_host_copy(record_of(session, tensor)))
         assert len(copy.pieces) == 3 and session.stats.traffic.ssd_written == 0
         session.memory.device.finish_copies()  # as teardown does, since evicting never holds up the host
         mapped = torch.empty(0, dtype=torch.int32).set_(session.memory.store.map(copy))
@@ -62,8 +59,8 @@ def test_pinning_does_not_hold_up_the_trainer(monkeypatch):
     monkeypatch.setattr(
         CudaDevice, "register", lambda *args: (threads.add(threading.current_thread()), register(*args))[1]
     )
-    with open_store() as store:
-        assert round_trip(store, MIB)
+    with with_a_host_tier() as session:
+        assert round_trip(session, MIB)
     assert threads and threading.current_thread() not in threads
 
 
@@ -78,7 +75,7 @@ def test_no_thread_is_left_in_the_driver_when_python_exits():
         _at_exit()
         late = [torch.full((16 * MIB,), float(value), device="cuda") for value in range(3)]  # a later handler
         evict_everything(session)
-        assert not is_pinning() and record_of(session, late[0]).host_copy
+        assert not is_pinning() and record_of(session, late[0]).host_end
         assert [float(tensor[-1]) for tensor in (early, *late)] == [1, 0, 1, 2]
 
 
@@ -87,9 +84,9 @@ def test_a_forked_worker_does_not_get_the_pinned_memory():
         spans = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
         return any(int(start, 16) <= address < int(stop, 16) for start, stop in spans)
 
-    with open_store() as store:
-        address = store.host.memory.address + 32 * MIB
-        assert round_trip(store, MIB) and is_mapped(address)
+    with with_a_host_tier() as session:
+        address = session.store.host.memory.address + 32 * MIB
+        assert round_trip(session, MIB) and is_mapped(address)
         if not (child := os.fork()):
             os._exit(is_mapped(address))
         assert os.waitpid(child, 0)[1] == 0
@@ -100,8 +97,8 @@ def test_memory_that_cannot_be_pinned_still_serves(monkeypatch):
         raise OSError(12, "could not pin host memory")
 
     monkeypatch.setattr(CudaDevice, "register", refuse)
-    with pytest.warns(UserWarning, match="of the host tier is pinned"), open_store() as store:
-        assert round_trip(store, MIB)
+    with pytest.warns(UserWarning, match="of the host tier is pinned"), with_a_host_tier() as session:
+        assert round_trip(session, MIB)
 
 
 def test_memory_that_was_never_unpinned_keeps_its_address():

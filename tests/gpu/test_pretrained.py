@@ -25,7 +25,7 @@ def test_from_pretrained_beyond_the_budget():
     LlamaForCausalLM(config).save_pretrained("model")
     options = {"memory_budget": 200 * MIB}
     # Both steps are unplanned, so the allocator may refuse a request that is then repeated.
-    compare_on_gpu(Pretrained, DATA(2, length=4), options=options, steady=0, ooms=2)
+    compare_on_gpu(Pretrained, DATA(2, length=4), options=options, steady=0)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def compare_transformer(make_model, rows=4, length=256):
     The pool is then rebuilt, so the last two steps must be refused nothing.
     """
     data = DATA(9, rows=rows, length=length)
-    compare_on_gpu(make_model, data, options=ROOMY, ooms=4, precision="bf16-mixed")
+    compare_on_gpu(make_model, data, options=ROOMY, precision="bf16-mixed")
 
 
 class Convolutions(nn.Module):

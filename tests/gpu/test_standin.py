@@ -179,7 +179,7 @@ print(speed.read, speed.duplex)
 """
 
 
-def test_uploads_that_slow_down_beside_downloads_are_measured():
-    timed = {"STANDIN_GPU_TIMED": "1", "STANDIN_GPU_SLOWDOWN": "500", "STANDIN_GPU_UPLOAD_BESIDE": "0.5"}
+def test_directions_that_slow_each_other_are_measured():
+    timed = {"STANDIN_GPU_TIMED": "1", "STANDIN_GPU_SLOWDOWN": "500", "STANDIN_GPU_BOTH_WAYS": "0.5"}
     output = subprocess.check_output([sys.executable, "-c", LINK], env=os.environ | timed, text=True)
-    assert list(map(float, output.split())) == pytest.approx([24e9 / 500, 1.5], rel=0.1)
+    assert list(map(float, output.split())) == pytest.approx([24e9 / 500, 1.0], rel=0.1)

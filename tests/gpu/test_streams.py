@@ -1,6 +1,7 @@
 """Every wait between streams and threads is needed, and none is missing."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -21,6 +22,7 @@ from support import (
 
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.backends.store import Store
+from teraio_lightning.gate.library import native
 from teraio_lightning.memory.residency import Residency
 
 pytestmark = pytest.mark.small_budget(room=16 * MIB)  # each stream has pages of its own
@@ -123,24 +125,18 @@ def finish_at_once(method):
 
 
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
-@pytest.mark.parametrize("waiter", ["copy", "compute"])
 @pytest.mark.parametrize("link", ["_uploads", "_downloads"])
-def test_removing_any_wait_of_the_host_tier_is_noticed(monkeypatch, waiter, link):
-    """A copy's stream waits for compute, and compute waits for the copy."""
-    queue_copies, real, skipped = CudaDevice.queue_copies, torch.cuda.Stream.wait_event, []
+def test_copies_of_the_host_tier_that_nothing_waits_for_are_noticed(monkeypatch, link):
+    """The gate's waits go to an idle stream. tests/mutations.py removes each of them by itself."""
+    share_streams = CudaDevice.share_streams
 
-    def noting(device, *arguments, to_host):
-        skipped.append(getattr(device, link))
-        first, last = queue_copies(device, *arguments, to_host=to_host)
-        skipped.extend([last] if to_host == (link == "_downloads") else [])
-        return first, last
+    def careless(device):
+        real, idle = getattr(device, link), torch.cuda.Stream()
+        setattr(device, link, SimpleNamespace(stream_id=idle.stream_id, cuda_stream=real.cuda_stream))
+        share_streams(device)
+        setattr(device, link, real)
 
-    def careless(stream, event):
-        if not any(item is (stream if waiter == "copy" else event) for item in skipped):
-            real(stream, event)
-
-    monkeypatch.setattr(CudaDevice, "queue_copies", noting)
-    monkeypatch.setattr(torch.cuda.Stream, "wait_event", careless)
+    monkeypatch.setattr(CudaDevice, "share_streams", careless)
     with pytest.raises(AssertionError, match="results differ"):
         compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB, checksums=False)
 
@@ -170,7 +166,7 @@ def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
 @pytest.mark.skipif(not STANDIN, reason="on a real GPU, a race need not show")
 @pytest.mark.parametrize(
     "remove_wait",
-    [skip_fence("write"), skip_fence("read"), finish_at_once("evict"), finish_at_once("fetch")],
+    [skip_fence("write"), skip_fence("read"), finish_at_once("evict"), finish_at_once("read")],
     ids=["before-write", "before-read", "before-free", "before-use"],
 )
 def test_removing_any_wait_is_noticed(monkeypatch, remove_wait):
@@ -192,7 +188,7 @@ def test_a_cancelled_copy_is_waited_for():
             tensor = torch.full((1000,), float(value), device="cuda")
             record = record_of(session, tensor)
             memory.exclusively(partial(memory.residency.evict, record, to_host=True))
-            memory.exclusively(memory.residency.cancel, record)
+            memory.exclusively(native.cancel, record)
             evict_everything(session)
             found.append(tensor.cpu().unique().tolist())
         assert found == [[value] for value in range(20)]

@@ -11,7 +11,7 @@ from support import ACCELERATOR, KIB, MIB, assert_same_bits, evict_everything, o
 
 from teraio_lightning import BudgetError, ConfigError
 from teraio_lightning.gate.library import native, unseen
-from teraio_lightning.gate.shared import RESIDENT, shared
+from teraio_lightning.gate.shared import RESIDENT, status
 from teraio_lightning.torch_private import address_of, storage_at, storage_of
 
 pytestmark = pytest.mark.any_device
@@ -54,7 +54,7 @@ def test_names_tell_tensors_apart_and_find_ties_while_both_move(session, name_of
     tensors = many()
     first = {name_of(tensor): index for index, tensor in enumerate(tensors)}
     assert [first[name_of(tensor.view(4, -1))] for tensor in tensors] == list(range(100))
-    assert session.stats.traffic.ssd_read > 4 * MIB and shared.resident <= 2 * MIB
+    assert session.stats.traffic.ssd_read > 4 * MIB and status.resident <= 2 * MIB
 
 
 def test_arithmetic_and_order_hold_across_a_move(session):
@@ -236,7 +236,7 @@ def test_an_optimizer_that_launches_kernels_and_runs_no_operator(session, take):
     for _ in range(2):
         for tensor in tensors:
             add_one(tensor.data_ptr() if take is not raw_pointer else take(tensor))
-        assert ACCELERATOR == "cpu" or shared.resident <= 2 * MIB  # the CPU can afford to be cautious
+        assert ACCELERATOR == "cpu" or status.resident <= 2 * MIB  # the CPU can afford to be cautious
         pass_time()
     assert [tensor.unique().item() for tensor in tensors] == list(range(2, 102))
 

@@ -7,6 +7,7 @@ import random
 import warnings
 from contextlib import ExitStack
 from itertools import islice
+from unittest.mock import patch
 
 import torch
 from support import bits, evict_everything, open_session
@@ -71,7 +72,8 @@ def cases_of(info):
 
 
 def test_operators_on_evicted_tensors(request):
-    from torch.testing._internal.common_methods_invocations import op_db
+    with patch.object(torch.backends, "disable_global_flags"):  # which would outlast this test
+        from torch.testing._internal.common_methods_invocations import op_db
 
     usable = [
         info

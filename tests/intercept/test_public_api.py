@@ -9,15 +9,18 @@ import itertools
 import pickle
 import warnings
 from collections.abc import Iterator
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support import ACCELERATOR, assert_same_bits, bits, evict_everything, open_session, record_of
 
-from teraio_lightning.gate.shared import DROPPED, EVICTED, RESIDENT, shared
-from teraio_lightning.runtime.call import Call
-from teraio_lightning.runtime.operators import Operator
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import DROPPED, EVICTED, RESIDENT, status
+from teraio_lightning.planner.plan import Recipe
+from teraio_lightning.planner.trace import Op, TensorRecord, Trace
+from teraio_lightning.runtime.table import Table
 from teraio_lightning.torch_private import address_of, storage_of
 
 pytestmark = pytest.mark.any_device
@@ -105,15 +108,21 @@ def observed(name, route, tensor):
 
 
 def dropped_product(session, source, factor=2):
-    recomputer, result = session.executor.recomputer, source * factor
-    call = Call(Operator.named("aten::mul.Tensor"), 0, [], [])
-    call.arguments = (source, factor), {}
+    """Under a plan of one operator, whose result is to be made again."""
+    tensors = [TensorRecord(source.nbytes, "activations", "", True)] * (2 + torch.is_tensor(factor))
+    *inputs, output = range(len(tensors))
+    trace = Trace((Op("aten.mul.Tensor", 0, tuple(inputs), (output,)),), tuple(tensors))
+    table = Table(trace, SimpleNamespace(moves=(), recipes=[Recipe(output, 0, 1, (0,), tuple(inputs))]))
 
-    def drop():
-        recomputer.attach(recomputer.capture(call, ()), result, [record_of(session, result)], 0)
-        recomputer.drop(record_of(session, result))
+    def follow():
+        native.follow(table.address)
+        native.move_to(0, 0, -1, 0)
+        for slot, record in enumerate(session.memory.registry.gather((source, factor))):
+            native.bind(slot, record)
 
-    session.memory.exclusively(drop)
+    session.memory.exclusively(follow)
+    result = source * factor
+    session.memory.exclusively(lambda: (native.start_evictions(), native.follow(0)))
     assert record_of(session, result).state == DROPPED
     return result
 
@@ -182,7 +191,8 @@ def test_every_member(request):
         for state, (name, route, result, afterwards) in cases:
             tensor, other = state(session)
             found = observed(name, route, tensor)
-            shared.operators += 100  # ends the pins on pointers
+            status.operators += 100  # ends the pins on pointers
+            session.memory.exclusively(session.memory.pins.release_finished)
             tensor.new_ones(1)
             if state is resident_with_a_copy:
                 evict_everything(session)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from teraio_lightning import BudgetError, ConfigError
+from teraio_lightning import ConfigError
 
 pytestmark = pytest.mark.any_device
 
@@ -167,15 +167,6 @@ def test_compiled_blocks_stay_compiled():
     trace = compare(scenario, memory_budget=3 * MIB).session.stats.trace
     names = [op.name for op in trace.ops]
     assert names.count("inductor_compiled_code") == 8 and "aten.gelu.default" not in names
-
-
-@needs_a_real_device
-def test_a_compiled_graph_beyond_the_budget_says_what_to_do():
-    model = Mlp()
-    model.net = torch.compile(model.net)
-    model.training_step = lambda tokens, batch_idx: model.net(model.embed(tokens)).sum()
-    with pytest.raises(BudgetError, match="blocks one by one"):
-        Side(TIGHT | {"memory_budget": MIB}).fit(model, batches(2))
 
 
 def test_cuda_graphs_are_refused():

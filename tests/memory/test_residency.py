@@ -1,13 +1,13 @@
 """A storage's states, one move at a time."""
 
-import ast
 from functools import partial
 
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, ROOT, evict_everything, open_session, record_of
+from support import ACCELERATOR, KIB, MIB, evict_everything, open_session, record_of
 
-from teraio_lightning.gate.shared import DEAD, EVICTED, EVICTING, FETCHING, RESIDENT, shared
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import DEAD, EVICTED, EVICTING, FETCHING, RESIDENT, orders, status
 
 pytestmark = pytest.mark.any_device
 
@@ -23,18 +23,6 @@ def tracked(session, value):
     return tensor, record_of(session, tensor)
 
 
-@pytest.mark.cpu_only
-def test_only_residency_changes_a_state():
-    writers = [
-        path.name
-        for path in (ROOT / "teraio_lightning").rglob("*.py")
-        if path.parent.name != "planner"  # which knows no records
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Attribute) and node.attr == "state" and isinstance(node.ctx, ast.Store)
-    ]
-    assert set(writers) == {"residency.py"}
-
-
 @pytest.mark.parametrize("state", [RESIDENT, EVICTING, EVICTED, FETCHING])
 def test_a_death_in_any_state_gives_everything_back(session, state):
     memory, store = session.memory, session.store
@@ -48,16 +36,16 @@ def test_a_death_in_any_state_gives_everything_back(session, state):
         elif state:
             memory.evict_all()
         if state == FETCHING:
-            memory.fetch(record, 0)
+            native.fetch_now(record)
         assert record.state == state
         kept.clear()
-        memory.stall(record)  # a transfer may hold the storage
+        native.wait(record)  # a transfer may hold the storage
         memory.residency.collect(small_too=True)
 
     memory.exclusively(move_and_die)
     assert record.state == DEAD and not memory.residency.in_flight
-    assert shared.resident == shared.live == memory.residency.evicting == 0
-    assert store.host.extents.end == store.files[0].drive.extents.end == 0
+    assert status.resident == status.live == memory.residency.evicting == 0
+    assert native.end_of_copies() == store.files[0].drive.extents.end == 0
 
 
 @pytest.mark.parametrize(
@@ -102,13 +90,45 @@ def test_what_a_custom_function_allocates_stays_until_it_returns(session):
     assert record_of(session, result).state == EVICTED
 
 
-def test_a_storage_that_dies_as_its_fetch_begins(session, monkeypatch):
-    memory, (tensor, record) = session.memory, tracked(session, 1.0)
+@pytest.mark.parametrize("nested_backward", [True, False])
+def test_a_custom_function_that_runs_a_whole_model_stays_within_the_budget(nested_backward):
+    class Everything(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            for weight in weights:
+                if nested_backward:
+                    with torch.enable_grad():
+                        (weight * x).sin().sum().backward()
+                else:
+                    weight.grad = (weight * x).cos() * x
+            return x.clone()
+
+    if not (nested_backward or native.has_hook()):
+        pytest.skip("nothing would show a write to one of those")
+    with open_session(memory_budget=4 * MIB, min_tensor_size=KIB) as session:
+        weights = [torch.zeros(32 * KIB, device=ACCELERATOR, requires_grad=True) for _ in range(64)]
+        Everything.apply(torch.tensor(3.0, device=ACCELERATOR))
+        assert session.stats.peak <= 4 * MIB + KIB and session.stats.traffic.ssd_written > 8 * MIB
+        assert all(weight.grad.cpu().unique().tolist() == [3] for weight in weights)
+
+
+def test_a_storage_that_dies_as_its_fetch_begins(session):
+    tensor, record = tracked(session, 1.0)
     evict_everything(session)
-    monkeypatch.setattr(memory, "before_allocation", lambda _: memory.residency.collect())
     del tensor
-    memory.exclusively(memory.fetch, record, 0)
-    assert record.state == DEAD and shared.resident == 0
+    orders.check_at = -1  # so that making room finds it dead
+    session.memory.exclusively(native.fetch_now, record)
+    assert record.state == DEAD and status.resident == 0
+
+
+@pytest.mark.parametrize("size", [1, 4095, 4097, 2 * MIB, 5 * MIB + 13])
+def test_odd_sizes_survive_the_host_tier(size):
+    expected = torch.randint(256, (size,), dtype=torch.uint8).numpy()
+    with open_session(memory_budget=16 * MIB, min_tensor_size=1, host_memory=6 * MIB) as session:
+        tensor = torch.tensor(expected, device=ACCELERATOR).clone()
+        evict_everything(session)
+        assert record_of(session, tensor).state == EVICTED and record_of(session, tensor).host_end
+        assert (tensor.cpu().numpy() == expected).all()
 
 
 def test_the_host_copy_of_a_resident_tensor_gives_way():
@@ -132,7 +152,7 @@ def test_a_full_host_tier_drops_what_the_drive_has_before_it_spills():
             memory.exclusively(memory.make_resident, [record])
             memory.exclusively(partial(memory.residency.evict, record, to_host=to_host))
             evict_everything(session)
-        assert record.host_copy and record.ssd_copy
+        assert record.host_end and record.ssd_copy
         activation, _ = tracked(session, 2.0)
         evict_everything(session)
         traffic = session.stats.traffic
@@ -146,6 +166,6 @@ def test_a_cancelled_eviction_leaves_no_half_written_copy():
     ) as session:
         tensor, record = tracked(session, 5.0)
         session.memory.exclusively(partial(session.memory.residency.evict, record, to_host=False))
-        session.memory.exclusively(session.memory.residency.cancel, record)
+        session.memory.exclusively(native.cancel, record)
         evict_everything(session)
         assert tensor.cpu().unique().tolist() == [5.0]

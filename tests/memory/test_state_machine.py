@@ -17,7 +17,8 @@ from hypothesis.stateful import (
 )
 from support import ACCELERATOR, KIB, evict_everything, exported, open_session, record_of
 
-from teraio_lightning.gate.shared import EVICTED, FETCHING, RESIDENT, shared
+from teraio_lightning.gate.library import native
+from teraio_lightning.gate.shared import EVICTED, FETCHING, RESIDENT, status
 
 pytestmark = pytest.mark.any_device
 
@@ -66,13 +67,12 @@ class Tensors(RuleBasedStateMachine):
     def move(self, index, to_host, cancel):
         def start():
             self.memory.pins.release_finished()
-            if record.state == RESIDENT and not record.pins:
+            if record.state == RESIDENT and not record.is_pinned:
                 self.memory.residency.evict(record, to_host=to_host)
             elif record.state == EVICTED:
-                self.memory.make_room(record.size)
-                self.memory.fetch(record, 0)
+                native.fetch_now(record)
             if cancel:
-                self.memory.residency.cancel(record)
+                native.cancel(record)
 
         record = record_of(self.session, self.entry(index)[0])
         self.memory.exclusively(start)
@@ -102,7 +102,7 @@ class Tensors(RuleBasedStateMachine):
             self.memory.residency.collect(small_too=True)
             records = self.memory.registry.all()
             in_memory = sum(record.size for record in records if record.state != EVICTED)
-            assert shared.resident == in_memory <= BUDGET * 1.5 and shared.live == sum(
+            assert status.resident == in_memory <= BUDGET * 1.5 and status.live == sum(
                 r.size for r in records
             )
             for record in records:

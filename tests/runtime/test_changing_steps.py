@@ -3,22 +3,12 @@
 import copy
 import logging
 import random
-from collections import Counter
-from functools import partial
 
 import lightning as L
 import pytest
 import torch
 from support import MIB, WIDTH, Model, Net, batches, compare, loss_of
 from torch import nn
-
-from teraio_lightning.gate.shared import TRACED
-from teraio_lightning.runtime.forecast import Forecaster
-from teraio_lightning.session import Session
-
-# On the CPU the tokens are older than the session and have no record, so nothing announces that the embedding
-# of a longer batch is larger. Room for the difference is made just after it.
-compare_growing = partial(compare, within=1.03)
 
 
 class Plans(L.Callback):
@@ -34,20 +24,20 @@ class Plans(L.Callback):
 
 def test_lengths_that_change_every_batch():
     lengths, plans = random.Random(0).choices(range(24, 64), k=30), Plans()
-    compare_growing(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
     assert 1 <= len(plans.seen) <= 3
 
 
 def test_a_longer_batch_late_in_a_run_that_fitted():
     lengths = [4] * 4 + [200] + [4]
-    watch = compare_growing(lambda side: side.fit(Model(), batches(length=lengths)), memory_budget=10 * MIB)
+    watch = compare(lambda side: side.fit(Model(), batches(length=lengths)), memory_budget=10 * MIB)
     assert sum(step.written for step in watch.steps[:4]) == 0
 
 
 def test_a_lasting_change_is_planned_for(caplog):
     caplog.set_level(logging.INFO)
     plans = Plans()
-    watch = compare_growing(
+    watch = compare(
         lambda side: side.fit(Model(depth=2), batches(length=[12] * 3 + [64] * 12), callbacks=[plans])
     )
     assert len(plans.seen) == 2 and plans.seen[1].prediction.demand > plans.seen[0].prediction.demand
@@ -66,31 +56,10 @@ def test_an_unchanged_step_is_not_profiled_again_although_tensors_move_outside_i
     assert len(plans.seen) == 1 and watch.session.memory.counters.unplanned_bytes > 11 * MIB
 
 
-@pytest.fixture
-def forecasts(monkeypatch):
-    """By step: for how many operators Python had to work out the size of the results."""
-    forecasts, growth = Counter(), Forecaster.growth
-
-    def counting(forecaster, call):
-        forecasts[Session.current.stats.steps] += bool(call.inputs and call.flags & TRACED)
-        return growth(forecaster, call)
-
-    monkeypatch.setattr(Forecaster, "growth", counting)
-    return forecasts
-
-
-def test_one_plan_serves_every_length_up_to_the_longest_seen(forecasts):
+def test_one_plan_serves_every_length():
     lengths, plans = [40, 40, 52, 44, 52, 48, 50, 51], Plans()
-    compare_growing(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
-    assert len(plans.seen) == 1 and forecasts[2] > 20 and max(forecasts[step] for step in range(3, 8)) < 5
-
-
-def test_the_longest_batch_yet_is_sized_once_for_all_blocks(forecasts):
-    counts = []
-    for depth in (2, 6):
-        compare_growing(lambda side, depth=depth: side.fit(Model(depth=depth), batches(length=[40, 40, 52])))
-        counts.append(forecasts.pop(2))
-    assert 0 < counts[1] < 1.2 * counts[0]
+    watch = compare(lambda side: side.fit(Model(depth=2), batches(length=lengths), callbacks=[plans]))
+    assert len(plans.seen) == 1 and watch.session.memory.counters.misses == 0
 
 
 def test_an_operator_in_the_place_of_a_namesake_does_not_change_its_sizes():
@@ -104,9 +73,11 @@ def test_an_operator_in_the_place_of_a_namesake_does_not_change_its_sizes():
     class Sizes(L.Callback):
         def on_train_end(self, trainer, _):
             if session := getattr(trainer.strategy, "session", None):
-                matcher = session.executor.step.prefetcher.matcher
+                prefetcher = session.executor.step.prefetcher
                 found.extend(
-                    matcher.growth[at] for at, op in enumerate(matcher.trace.ops) if "cos" in op.name
+                    prefetcher.table.sizes[op.outputs[0]]
+                    for op in prefetcher.matcher.trace.ops
+                    if "cos" in op.name
                 )
 
     found = []

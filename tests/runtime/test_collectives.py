@@ -64,7 +64,7 @@ def test_tensors_stay_until_the_group_has_been_launched_and_has_ended(group, mon
 
         with dist.distributed_c10d._coalescing_manager(group, sent.device, async_ops=True):
             group.send([sent], 0, 0)
-            assert record_of(session, sent).pins and states() and record_of(session, sent).state == RESIDENT
+            assert record_of(session, sent).loans and states() and record_of(session, sent).state == RESIDENT
             group.recv([received], 0, 0)
             assert states() == {True}
         assert states() == {True}

@@ -23,8 +23,16 @@ def seconds_of(*operators):
     """Each is its kernel's time, the host's time before it, and whether it waited behind copies."""
     timer, now = OperatorTimer(RunsAhead(), distributed=False), 0.0
     for kernel, host, waited in operators:
-        timer.add(Stamps(now, now + 7, now + 7 + kernel, host, waited, waited))  # 7 s are a stall
-        now += 7 + kernel
+        timer.add(
+            Stamps(
+                now,
+                [(now + 3, now + 3 + kernel / 2), (now + 7 + kernel / 2, now + 7 + kernel)],
+                host,
+                waited,
+                waited,
+            )
+        )
+        now += 7 + kernel  # of which 7 s are stalls, before the kernel and inside malloc
     return pytest.approx(timer.finish(), abs=1e-3)
 
 
@@ -43,9 +51,9 @@ def test_waiting_behind_our_own_copies_does_not_count_and_ends_the_hosts_lead():
 @pytest.mark.parametrize(("in_gap", "in_operator"), [(0.5, 0), (0, 0.5)])
 def test_a_full_garbage_collection_is_nobodys_time(in_gap, in_operator):
     timer = OperatorTimer(RunsAhead(), distributed=False)
-    timer.add(Stamps(0, 0, 0.01, 0, False, False))
+    timer.add(Stamps(0, [(0, 0.01)], 0, False, False))
     gc.collect()
-    timer.add(Stamps(0.01 + in_gap, 0.01 + in_gap, 0.52, in_gap, False, False))
-    timer.add(Stamps(0.52, 0.52, 0.53, 0, False, False))
+    timer.add(Stamps(0.01 + in_gap, [(0.01 + in_gap, 0.52)], in_gap, False, False))
+    timer.add(Stamps(0.52, [(0.52, 0.53)], 0, False, False))
     assert timer.finish() == pytest.approx([0.01, 0, 0.01], abs=1e-3)
     assert sum(timer.launches) < 1e-3

@@ -18,7 +18,7 @@ from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.backends.store import Store
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate import library as gate
-from teraio_lightning.gate.shared import ANSWERED, shared
+from teraio_lightning.gate.shared import ANSWERED
 from teraio_lightning.libc import Mapping
 from teraio_lightning.memory.budget import UNLIMITED
 from teraio_lightning.memory.manager import MemoryManager
@@ -107,10 +107,10 @@ class FakeExecutor(Executor):
         self._mode = FakeTensorMode()
         self._known = _known.setdefault(gpu, {})
         super().__init__(MemoryManager(Store(self._clock, ()), UNLIMITED, MIB))
-        shared.simulated = True
+        self.simulate()
 
-    def acquire(self, call: Call, growth: int | None = None) -> None:
-        super().acquire(call, 0)
+    def acquire(self, call: Call) -> None:
+        super().acquire(call)
         op, (args, kwargs) = call.op, call.arguments
         values = (*args, *kwargs.values())
         if not op.builtin or torch.Tag.inplace_view in op.func.tags:
@@ -184,5 +184,4 @@ def simulating(gpu: Gpu) -> Iterator[FakeExecutor]:
         gate.handlers.wake = executor.wake
         yield executor
     finally:
-        gate.locked(gate.native.stop)
-        gate.handlers.wake = None
+        gate.locked(gate.stop)

@@ -17,9 +17,9 @@ from typing_extensions import override
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.blocks import repeated_blocks
 from teraio_lightning.gate.library import locked
-from teraio_lightning.gate.shared import shared
+from teraio_lightning.gate.shared import LAST_BATCH, MORE_BATCHES, NO_REUSE
 from teraio_lightning.memory.adoption import adopt, named_state
-from teraio_lightning.memory.budget import SLICE
+from teraio_lightning.memory.budget import slice_for
 from teraio_lightning.planner.parallel import with_state_scaled
 from teraio_lightning.planner.trace import TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches
@@ -44,7 +44,7 @@ def trace_module(
 ) -> Trace:
     """`settings` go to the Trainer. With several `devices`, this is one rank's step under FSDP."""
     with quiet(), torch.random.fork_rng(devices=[]), simulating(gpu) as executor, ExitStack() as stack:
-        shared.slice_size = int(budget * SLICE) * devices
+        slice_for(budget * devices)
         module, traced = executor.copy_of(module), min(batches, DISTINCT_BATCHES)
         recording = _Recording(executor, traced, reuse_casts=devices == 1)
         updates = Updates(lambda _: recording.label(module.trainer), lambda _: None)
@@ -97,12 +97,13 @@ class _Recording(Callback):
             self.label(trainer)
             if trainer.current_epoch:
                 label = partial(self.label, trainer)
-                step.recorders = [locked(partial(Recorder, self._executor.memory, label, distributed=False))]
-                shared.recording = True
+                recorder = locked(partial(Recorder, self._executor.memory, label, distributed=False))
+                self._executor.record_with([recorder])
         for recorder in step.recorders:
             recorder.start_batch()
         more_batches = trainer.current_epoch > 0 and batch_idx + 1 < self._batches
-        self._executor.casts.start_batch(active=self._reuse_casts, more_batches=more_batches)
+        casting = MORE_BATCHES if more_batches else LAST_BATCH
+        self._executor.reuse_casts(casting if self._reuse_casts else NO_REUSE)
 
     @override
     def on_train_batch_end(
