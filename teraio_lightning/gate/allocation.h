@@ -44,10 +44,10 @@ class Scratch {
   // `track_results` returns their size. If the kernel has kept more, as cuBLAS does, that stays off the map.
   template <class Track>
   void end(Track&& track_results) {
-    if (!blocks_.empty()) note_frees();
-    status->resident -= taken;
     int64_t left = std::exchange(taken, 0);
-    bool has_freed_all = left <= track_results() + kLargestSmallBlock;
+    status->resident -= left, left -= track_results();
+    bool has_freed_all =
+        left <= kLargestSmallBlock || left - (in_use_ - bytes_in_use()) <= kLargestSmallBlock;
     for (; !blocks_.empty(); blocks_.pop_front()) pool.vacate(blocks_.front(), has_freed_all);
   }
 

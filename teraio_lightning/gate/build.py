@@ -29,7 +29,7 @@ from teraio_lightning.errors import ConfigError
 
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-Wall")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-Wall")
 _HASH_SIZE = hashlib.sha256().digest_size
 _ALLOCATOR_BEGINS = (
     r"class CUDAAllocator : public DeviceAllocator { public: virtual void\* raw_alloc\(size_t \w+\) = 0; "

@@ -85,7 +85,7 @@ void stop() {
     set_armed(entry->impl(), false), entry->buried = true, entry->recipe = nullptr, entry->buffer = {};
   if (stock_cpu_allocator) c10::SetCPUAllocator(std::exchange(stock_cpu_allocator, nullptr));
   CudaDecorator::set_installed(false), shrink_cpu_cache();
-  recipes = {}, residency = {}, link = {}, registry = {}, pool = {}, free_elsewhere = -1;
+  recipes = {}, residency = {}, link = {}, registry = {}, pool = {}, free_elsewhere = -1, awaited_uploads = 0;
   collector.forget_other_threads();
   listener.reset();
   for (auto& [name, kernel] : kernels) kernel.first->registration.reset();
@@ -137,8 +137,8 @@ TORCH_LIBRARY(teraio, library) {
   library.def("rethrow() -> ()", [] { std::rethrow_exception(std::exchange(thrown, nullptr)); });
 }
 
-extern "C" void load(PyObject* module, Orders* given, Status* reported, PyObject* idle,
-                     PyObject* rethrowing) {
+extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reported, PyObject* idle,
+                                PyObject* rethrowing) {
   orders = given, status = reported, on_idle = idle, rethrow = rethrowing;
   auto def = [&](const char* name, auto function) { define(module, name, +function); };
   using Storage = c10::StorageImpl*;
@@ -213,7 +213,9 @@ extern "C" void load(PyObject* module, Orders* given, Status* reported, PyObject
   def("record_streams", [](Ref entry) { link.record_streams(*entry, entry->impl()); });
   def("end_of_copies", [] { return link.end_of_copies(); }),
       def("take_spans", [] { return link.take_spans(); });
-  def("stall", [](PyObject* wait) { return link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait; });
+  def("stall", [](PyObject* wait) {
+    return link.allow_downloads(kNever), link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait;
+  });
 
   // The running operator
   def("describe_call", [] { return Call::current ? Call::current->describe() : std::vector<int64_t>(); });

@@ -19,6 +19,8 @@ constexpr size_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
 
+inline int64_t awaited_uploads;  // on `Status.host_read`
+
 inline void bury_if_dead(Record& record);
 
 // Addresses that are not on the map hold something unknown, which cannot move.
@@ -66,19 +68,28 @@ class Layout {
       remove(range);
       if (range.start < start) add({range.start, start, nullptr});
       if (range.stop > stop) add({stop, range.stop, nullptr});
+      if (range.start <= start) break;
     }
   }
 
   void place(Record& record, int64_t address) {
     vacate(record, false);
+    if (record.size <= kLargestSmallBlock) return;
+    // Most results take the place that `Scratch` has held for them.
+    if (auto held = ranges_.find(address); held != ranges_.end() && held->second.record &&
+                                           held->second.record->users &&
+                                           held->second.record->size == record.size) {
+      std::exchange(held->second.record, &record)->address = 0, record.address = address;
+      return;
+    }
     auto segment = segments_.upper_bound(address);
-    if (record.size <= kLargestSmallBlock || segment == segments_.begin()) return;
-    if (std::prev(segment)->second <= address) return;
+    if (segment == segments_.begin() || std::prev(segment)->second <= address) return;
     take(address, record.size);
     add({record.address = address, address + block_size(record.size), &record});
   }
 
   void vacate(Record& record, bool reusable) {
+    if (!record.address) return;
     auto found = ranges_.find(std::exchange(record.address, 0));
     if (found == ranges_.end() || found->second.record != &record) return;
     Range range = found->second;
@@ -121,7 +132,9 @@ class Layout {
 
  private:
   static double cost(const Record& record, bool can_move) {
-    double waiting = record.in_transit ? record.size * kTransferCost : 0;
+    // A stream keeps its order, so waiting for one upload means waiting for all before it.
+    int64_t backlog = record.state == kFetching ? record.queued_at - awaited_uploads : 0;
+    double waiting = record.in_transit ? std::max(backlog, record.size) * kTransferCost : 0;
     if (record.state == kEvicting) return waiting;
     if (can_move) return waiting + record.size;
     return record.last_use == status->clock ? INFINITY : waiting + record.size * kTransferCost;

@@ -9,6 +9,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <deque>
 
 #include "registry.h"
 #include "wake.h"
@@ -75,22 +76,22 @@ class Link {
 
   // Starts after all work so far, and returns its end.
   std::shared_ptr<Stamp> copy(int64_t address, const Pieces& pieces, Track track) {
-    RECORD_USER_SCOPE(track == kUpload ? "teraio: start host read" : "teraio: start host write");
-    if (!streams_.empty()) wait_for_compute(streams_[track]);
-    auto first = orders->measuring ? stamp(track) : nullptr;
-    int64_t size = 0;
-    for (auto [offset, length] : pieces) {
-      for (int64_t at = offset, part; at < offset + length; at += part, size += part) {
-        part = std::min(orders->host_slab - at % orders->host_slab,
-                        offset + length - at);  // a copy cannot span two locked ranges
-        int64_t on_device = address + size, on_host = orders->host_address + at;
-        track == kUpload ? queue(on_device, on_host, part, track) : queue(on_host, on_device, part, track);
-      }
+    Copy copy{address, pieces, std::make_shared<Stamp>()};
+    if (track == kDownload && credit_ <= 0 && streams_.size() == kCompute + 1) {
+      copy.start = stamp(kCompute), held_.push_back(copy);
+    } else {
+      queue(copy, track);
     }
-    (track == kUpload ? status->host_read : status->host_written) += size;
-    auto last = stamp(track);
-    if (first) spans_.push_back({track, size, first, last});
-    return last;
+    return copy.end;
+  }
+
+  // Note [Pacing downloads]
+  // A stream's copies cannot be reordered, and the script's own `item()` waits behind all that are queued. So
+  // under a plan, downloads are queued only as fast as the link carries them: each operator allows those
+  // bytes that its time is worth. One that is waited for goes ahead of the others that are still held back.
+  void allow_downloads(int64_t bytes) {
+    credit_ = std::min<int64_t>(credit_, 0) + bytes;
+    for (; !held_.empty() && credit_ > 0; held_.pop_front()) queue(held_.front(), kDownload);
   }
 
   // Within the device, on the main stream, and ahead of whatever any stream is given afterwards.
@@ -101,10 +102,12 @@ class Link {
   }
 
   // The compute streams wait, and the host goes on.
-  void wait(const Stamp& end) {
-    if (!end.event || end.event->query()) return;
+  void wait(const std::shared_ptr<Stamp>& end) {
+    if (auto held = std::ranges::find(held_, end, &Copy::end); held != held_.end())
+      queue(*held, kDownload), held_.erase(held), credit_ = 0;
+    if (!end->event || end->event->query()) return;
     stall([&] {
-      for (size_t at = kCompute; at < streams_.size(); ++at) end.event->block(streams_[at]);
+      for (size_t at = kCompute; at < streams_.size(); ++at) end->event->block(streams_[at]);
     });
   }
 
@@ -138,6 +141,12 @@ class Link {
  private:
   static constexpr int64_t kPage = 4096;
 
+  struct Copy {
+    int64_t address;
+    Pieces pieces;
+    std::shared_ptr<Stamp> end, start;  // only one that is held back has a start
+  };
+
   struct Span {
     Track track;
     int64_t size;
@@ -150,8 +159,7 @@ class Link {
   }
   static c10::Stream current_stream() { return cuda()->getStream(session_device()); }
 
-  std::shared_ptr<Stamp> stamp(Track track) const {
-    auto made = std::make_shared<Stamp>();
+  std::shared_ptr<Stamp> stamp(Track track, std::shared_ptr<Stamp> made = std::make_shared<Stamp>()) const {
     if (streams_.empty()) return made->seconds = host_seconds(), made;
     made->event.emplace(c10::kCUDA, c10::EventFlag::BACKEND_DEFAULT).record(streams_[track]);
     return made;
@@ -161,6 +169,25 @@ class Link {
     if (!fence_) fence_.emplace(c10::kCUDA);  // a wait refers to the recording before it, so one serves all
     for (size_t at = kCompute; at < streams_.size(); ++at)
       if (streams_[at] != waiting) fence_->record(streams_[at]), fence_->block(waiting);
+  }
+
+  void queue(const Copy& copy, Track track) {
+    auto& [address, pieces, last, start] = copy;
+    if (!streams_.empty()) start ? start->event->block(streams_[track]) : wait_for_compute(streams_[track]);
+    RECORD_USER_SCOPE(track == kUpload ? "teraio: start host read" : "teraio: start host write");
+    auto first = orders->measuring ? stamp(track) : nullptr;
+    int64_t size = 0, slab = orders->host_slab;
+    for (auto [offset, length] : pieces) {
+      for (int64_t at = offset, part; at < offset + length; at += part, size += part) {
+        part = std::min(slab - at % slab, offset + length - at);  // a copy cannot span two locked ranges
+        int64_t on_device = address + size, on_host = orders->host_address + at;
+        track == kUpload ? queue(on_device, on_host, part, track) : queue(on_host, on_device, part, track);
+      }
+    }
+    (track == kUpload ? status->host_read : status->host_written) += size;
+    credit_ -= track == kDownload ? size : 0;
+    stamp(track, last);
+    if (first) spans_.push_back({track, size, first, last});
   }
 
   // PyTorch has loaded CUDA's runtime library for the whole process, so the gate needs no CUDA to build.
@@ -178,6 +205,8 @@ class Link {
   std::vector<void*> handles_;
   std::optional<c10::Event> fence_;
   std::vector<Span> spans_;
+  std::deque<Copy> held_;
+  int64_t credit_ = kNever;  // the bytes that may be downloaded before the next operator
 };
 
 inline Link& link = *new Link;

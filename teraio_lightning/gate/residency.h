@@ -59,6 +59,7 @@ class Residency {
   void fetch(Entry& entry, c10::Storage memory, bool is_urgent) {
     c10::StorageImpl* buffer = memory.unsafeGetStorageImpl();
     if (!entry.host_copy.empty()) entry.arrival = link.copy(address_of(buffer), entry.host_copy, kUpload);
+    entry.queued_at = entry.arrival ? status->host_read : 0;
     entry.state = kFetching, entry.buffer = std::move(memory), entry.in_transit = true;
     status->resident += entry.size, status->ever_allocated += entry.size;
     pool.place(entry, address_of(buffer)), link.record_streams(entry, buffer);
@@ -69,7 +70,7 @@ class Residency {
   // Whatever the device is given from now on runs after the storage's transfer, if it has one.
   void wait(Entry& entry) {
     if (entry.is_with_the_drive()) return void(wake("wait", &entry));
-    if (entry.arrival) link.wait(*entry.arrival), finish(entry);
+    if (entry.arrival) await(entry), finish(entry);
   }
 
   void finish(Entry& entry) {
@@ -80,7 +81,7 @@ class Residency {
   // Calls off an eviction or a fetch. A copy to the host tier is completed, and stays valid.
   void cancel(Entry& entry) {
     if (entry.is_with_the_drive()) wake("cancel", &entry);
-    if (entry.arrival) link.wait(*entry.arrival);
+    if (entry.arrival) await(entry);
     if (entry.state == kEvicting) end_eviction(entry), entry.state = kResident;
     if (entry.state == kFetching)
       pool.vacate(entry, true), status->resident -= entry.size, entry.state = kEvicted;
@@ -143,6 +144,10 @@ class Residency {
  private:
   static void start_offloading() {
     if (!orders->offloading) wake("start_offloading");
+  }
+
+  static void await(Entry& entry) {
+    link.wait(entry.arrival), awaited_uploads = std::max(awaited_uploads, entry.queued_at);
   }
 
   void begin_eviction(Entry& entry) {

@@ -16,6 +16,7 @@ constexpr int64_t kNever = int64_t(1) << 62;
 
 struct Record {
   int64_t storage, size, address, state, slot, pins, users, last_use, version, due, host_end, cast_of;
+  int64_t queued_at;
   bool offloadable, in_transit, relied_on;
   int64_t loans, skew;  // Python writes these, and those below
   bool watched, exposed, is_weight, on_side_stream;

@@ -21,7 +21,7 @@ _FREE_BLOCKS, _MOST_HEADROOM = 4, 0.08
 # Of the limit: below this, memory is plentiful. A capped allocator refuses what is too large for the rest.
 _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 # Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
-_CHECK, _CHECK_IF_PLANNED = 1 / 64, 1 / 2
+_CHECK, _CHECK_IF_PLANNED = 1 / 64, 4
 
 
 class BudgetError(TeraIOError, torch.OutOfMemoryError):

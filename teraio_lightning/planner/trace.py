@@ -9,8 +9,8 @@ Kind = Literal["weights", "gradients", "optimizer state", "activations"]
 KINDS: tuple[Kind, ...] = ("weights", "gradients", "optimizer state", "activations")
 WORKSPACE = "workspace"  # the name of a tensor that stands for what one kernel allocates and frees again
 LAUNCH_QUEUE = 1024  # kernels that the host can be ahead of a GPU
-# The runtime's Python slows down with the host as the user's does, so its costs are counted in launches.
-_LAUNCHES_A_MOVE, _LAUNCHES_A_REPLAY = 20, 10
+# The gate slows down with the host as the user's code does, so its costs are counted in launches.
+_LAUNCHES_A_MOVE, _LAUNCHES_A_REPLAY = 2, 1.5
 
 
 class Op(NamedTuple):

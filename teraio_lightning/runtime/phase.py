@@ -121,11 +121,9 @@ class Phase:
 
     def growth(self) -> float:
         """How many times as large as in the trace the step's activations have been."""
-        if not (self.trace and self.prefetcher):
+        if not self.prefetcher:
             return 1.0
-        pairs = zip(self.trace.tensors, self.prefetcher.table.sizes.tolist(), strict=False)
-        sizes = [(tensor.size, now) for tensor, now in pairs if tensor.kind == "activations"]
-        return sum(now for _, now in sizes) / max(sum(traced for traced, _ in sizes), 1)
+        return self.prefetcher.table.growth()
 
     def _clear_host_tier(self, trace: Trace, records: Sequence[StorageRecord | None]) -> None:
         """The plan counts on all of it, so what the step never uses must not stay there."""

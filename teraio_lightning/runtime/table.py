@@ -27,6 +27,7 @@ class Expected(NamedTuple):
     kept: int  # -1 unless a recipe runs it again. Then a bit for each input that the recipe keeps alive
     first_eviction: int  # this and the next are the rows of the storages that leave after it
     evictions: int
+    download_bytes: int  # what the link carries in its time; see Note [Pacing downloads] in gate/link.h
 
 
 class Eviction(NamedTuple):
@@ -53,6 +54,9 @@ class Table:
             for position in recipe.ops:
                 sources[position].update(recipe.sources)
         workspaces = {t.born: t.size for t in trace.tensors if t.name == WORKSPACE and not t.movable}
+        rate = plan.machine.host_link / (
+            plan.prediction.share_of_ideal or 1
+        )  # stalls and recipes take time too
 
         self.expected, self.evictions, slots = list[Expected](), list[Eviction](), list[int]()
         for at, op in enumerate(trace.ops):
@@ -68,12 +72,14 @@ class Table:
                 len(self.evictions),
                 len(evictions),
             )
-            self.expected.append(Expected._make(row))
+            self.expected.append(Expected._make((*row, int(op.seconds * rate))))
             self.evictions += evictions
             slots += [slot for run in runs for slot in run]
 
         # The gate raises each of these to the largest that the slot's storage has had.
         self.sizes = np.array([tensor.size for tensor in trace.tensors], np.int64)
+        self._are_activations = np.array([tensor.kind == "activations" for tensor in trace.tensors], bool)
+        self._traced_activations = max(self.sizes[self._are_activations].sum(), 1)
         self._arrays = (
             *(np.array(rows, np.int64) for rows in (self.expected, slots, self.evictions)),
             self.sizes,
@@ -82,6 +88,10 @@ class Table:
             [*(a.ctypes.data for a in self._arrays), len(trace.ops), len(self.sizes)], np.int64
         )
         self.address: int = self._header.ctypes.data
+
+    def growth(self) -> float:
+        """How many times as large as in the trace the step's activations have been."""
+        return float(self.sizes[self._are_activations].sum() / self._traced_activations)
 
     def evictions_after(self, position: int) -> range:
         """Their rows."""

@@ -18,7 +18,7 @@ from support import ACCELERATOR, assert_same_bits, bits, evict_everything, open_
 
 from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import DROPPED, EVICTED, RESIDENT, status
-from teraio_lightning.planner.plan import Recipe
+from teraio_lightning.planner.plan import Machine, Plan, Recipe
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.runtime.table import Table
 from teraio_lightning.torch_private import address_of, storage_of
@@ -112,7 +112,16 @@ def dropped_product(session, source, factor=2):
     tensors = [TensorRecord(source.nbytes, "activations", "", True)] * (2 + torch.is_tensor(factor))
     *inputs, output = range(len(tensors))
     trace = Trace((Op("aten.mul.Tensor", 0, tuple(inputs), (output,)),), tuple(tensors))
-    table = Table(trace, SimpleNamespace(moves=(), recipes=[Recipe(output, 0, 1, (0,), tuple(inputs))]))
+    table = Table(
+        trace,
+        Plan(
+            Machine(0, 0, 0),
+            (),
+            (Recipe(output, 0, 1, (0,), tuple(inputs)),),
+            SimpleNamespace(share_of_ideal=1),
+            0,
+        ),
+    )
 
     def follow():
         native.follow(table.address)
