@@ -15,7 +15,7 @@ namespace teraio {
 
 constexpr int64_t kLargestSmallBlock = 1 << 20;  // the allocator keeps these in another pool
 constexpr double kTransferCost = 30;  // of a byte that is waited for on the link, against a copied one
-constexpr size_t kMostWindowsTried = 16;
+constexpr int64_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
 
@@ -102,35 +102,37 @@ class Layout {
   // there is none, or if it would cost more than copying `most` bytes.
   // Surplus space is left at its low end, where the allocator places the blocks that move.
   int64_t choose(int64_t size, double most, std::vector<Record*>& chosen) const {
-    std::vector<std::pair<double, int64_t>> windows;  // a lower bound on the cost, and the stop
-    auto low = ranges_.begin();
-    double bound = 0;
-    for (auto high = low; high != ranges_.end(); ++high) {
-      const Range& range = high->second;
-      if (low != high && (std::prev(high)->second.stop != range.start || segments_.count(range.start)))
-        low = high, bound = 0;
-      if (std::isinf(least_cost(range))) {
-        low = std::next(high), bound = 0;
-        continue;
-      }
-      for (bound += least_cost(range); range.stop - low->second.stop >= size; ++low)
-        bound -= least_cost(low->second);
-      if (range.stop - low->first >= size) windows.emplace_back(bound, range.stop);
+    std::vector<Range> row;        // the ranges in order
+    std::vector<double> below{0};  // the least that clearing all before each of them costs
+    std::vector<std::tuple<double, size_t, size_t>> windows;  // that bound, and the first and last range
+    size_t low = 0;
+    for (const auto& [start, range] : ranges_) {
+      double cost = least_cost(range.record);
+      if (!row.empty() && (row.back().stop != start || segments_.count(start))) low = row.size();
+      row.push_back(range), below.push_back(below.back() + (std::isinf(cost) ? 0 : cost));
+      if (std::isinf(cost)) low = row.size();
+      while (low < row.size() && range.stop - row[low].stop >= size) ++low;
+      if (low < row.size() && range.stop - row[low].start >= size && below.back() - below[low] < most)
+        windows.emplace_back(below.back() - below[low], low, row.size() - 1);
     }
-    auto tried = windows.begin() + std::min(windows.size(), kMostWindowsTried);
-    std::partial_sort(windows.begin(), tried, windows.end());
-    double least = most;
-    int64_t best = 0;
-    for (auto at = windows.begin(); at != windows.end() && at->first < least; ++at) {
-      if (at >= tried && best) break;
-      auto records = records_in(at->second - size, at->second);
-      if (double cost = cost_of_clearing(at->second - size, at->second, records); cost < least)
-        least = cost, best = at->second, chosen = records;
+    std::ranges::sort(windows);
+    const Blocks free(free_.begin(), free_.end());
+    int64_t best = 0, tried = 0;
+    for (auto [bound, first, last] : windows) {
+      if (bound >= most || (best && tried++ >= kMostWindowsTried)) break;
+      std::vector<Record*> records;  // the largest first
+      for (size_t at = first; at <= last; ++at)
+        if (row[at].record) records.push_back(row[at].record);
+      std::ranges::sort(records, std::greater(), &Record::size);
+      if (double cost = cost_of_clearing(row[last].stop - size, row[last].stop, records, free); cost < most)
+        most = cost, best = row[last].stop, chosen = records;
     }
     return best;
   }
 
  private:
+  using Blocks = std::vector<std::pair<int64_t, int64_t>>;  // as in `free_`
+
   static double cost(const Record& record, bool can_move) {
     // A stream keeps its order, so waiting for one upload means waiting for all before it.
     int64_t backlog = record.state == kFetching ? record.queued_at - awaited_uploads : 0;
@@ -140,8 +142,7 @@ class Layout {
     return record.last_use == status->clock ? INFINITY : waiting + record.size * kTransferCost;
   }
 
-  double least_cost(const Range& range) const {
-    const Record* record = range.record;
+  double least_cost(const Record* record) const {
     if (!record) return 0;
     if (!record->offloadable || record->pins || record->loans || record->users || record->on_side_stream)
       return INFINITY;
@@ -150,30 +151,22 @@ class Layout {
 
   // Goes through the requests that clearing would make of the allocator, which serves each from the
   // smallest free block that fits.
-  double cost_of_clearing(int64_t start, int64_t stop, const std::vector<Record*>& records) const {
-    auto free = free_;
+  static double cost_of_clearing(int64_t start, int64_t stop, const std::vector<Record*>& records,
+                                 Blocks free) {
     double total = 0;
     for (const Record* record : records) {
       int64_t size = block_size(record->size);
       bool moves = false;
       while (record->state != kEvicting && !moves) {
-        auto block = free.lower_bound({size, 0});
+        auto block = std::ranges::lower_bound(free, std::pair(size, int64_t(0)));
         if (block == free.end()) break;
-        auto [length, address] = free.extract(block).value();
-        free.emplace(length - size, address + size);
-        moves = address >= stop || address + size <= start;
+        moves = block->second >= stop || block->second + size <= start;
+        *block = {block->first - size, block->second + size};
+        std::rotate(std::lower_bound(free.begin(), block, *block), block, block + 1);
       }
       total += cost(*record, moves);
     }
     return total;
-  }
-
-  std::vector<Record*> records_in(int64_t start, int64_t stop) const {  // the largest first
-    std::vector<Record*> records;
-    for (auto at = std::prev(ranges_.upper_bound(start)); at != ranges_.end() && at->first < stop; ++at)
-      if (at->second.record) records.push_back(at->second.record);
-    std::stable_sort(records.begin(), records.end(), [](auto* a, auto* b) { return a->size > b->size; });
-    return records;
   }
 
   const Range* last_within(int64_t start, int64_t stop) const {

@@ -64,12 +64,14 @@ class Compactor:
         """
         if (wait := self._time_to_use(record)) == inf:
             return False
+        size, clock = record.size, self._residency.clock
         others = (
             other
             for other in self._registry.offloadable()
-            if record.size <= other.size <= _LARGER * record.size and can_evict(other)
-            if not (other.on_side_stream or other.last_use == self._residency.clock)
-            if not start - other.size < other.address < stop
+            if not other.state and size <= other.size <= _LARGER * size and can_evict(other)
+            if not (
+                other.on_side_stream or other.last_use == clock or start - other.size < other.address < stop
+            )
         )
         other = max(others, key=self._time_to_use, default=None)
         if other is None or self._time_to_use(other) <= _LATER * wait or not self._evict_for_now(other):
