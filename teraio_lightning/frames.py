@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from teraio_lightning.gate.library import postpone
 
@@ -34,3 +35,9 @@ def modules_at_work() -> set[str]:
     """Those with a call in progress on any thread, since a backward pass on a GPU has its own."""
     stacks = map(traceback.walk_stack, sys._current_frames().values())
     return {str(frame.f_globals.get("__name__")) for stack in stacks for frame, _ in stack}
+
+
+def running_methods_of(kind: type) -> list[Any]:
+    """The objects of that type whose methods are in progress on this thread."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_varnames[:1] == ("self",))
+    return [owner for frame in frames if issubclass(type(owner := frame.f_locals.get("self")), kind)]

@@ -117,7 +117,7 @@ class Session:
         self._installed = ExitStack()
         Session.current, gate.handlers.wake, gate.handlers.idle = self, self._wake, self._on_idle
         try:
-            gate.locked(gate.native.start)
+            gate.locked(gate.start)
             self._installed.enter_context(keeping_user_code_out())
             for part in (self.signals, self.updates, self._loading):
                 self._installed.enter_context(part.installed())
@@ -313,6 +313,7 @@ class Session:
 
     def _stop_gate(self) -> None:
         gate.stop()
+        gate.handlers.wake = None
         self._installed.close()
 
 

@@ -29,7 +29,8 @@ class Casts {
     const at::Tensor& tensor = arguments[0].toTensor();
     if (cast.weight_version != weight.version || cast.version != cast.entry->version ||
         cast.tensor.scalar_type() != arguments[1].toScalarType() || cast.source.sizes() != tensor.sizes() ||
-        cast.source.strides() != tensor.strides() || !is_followed(*cast.entry))
+        cast.source.strides() != tensor.strides() ||
+        cast.source.storage_offset() != tensor.storage_offset() || !is_followed(*cast.entry))
       return {};
     if (is_held(cast.tensor.storage())) registry.sweep(kAll);  // perhaps only by the recipes of dead storages
     // A new tensor, since an alias would be an inference tensor whenever the first cast was one.

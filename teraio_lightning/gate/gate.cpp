@@ -1,5 +1,4 @@
-// The functions that Python calls, as `native.NAME`. Unless a group says otherwise, the caller holds the
-// lock.
+// The functions that Python calls, as `native.NAME`. The caller holds the lock, except for the first group.
 #include <torch/library.h>
 
 #include "bindings.h"
@@ -80,19 +79,18 @@ void shrink_cpu_cache() {
 
 void stop() {
   status->enabled = thread.trains = false;
-  plan.follow(nullptr), casts.clear(true);
+  link = {}, plan.follow(nullptr), casts.clear(true);
   for (const Ref& entry : registry.list(true))
     set_armed(entry->impl(), false), entry->buried = true, entry->recipe = nullptr, entry->buffer = {};
   if (stock_cpu_allocator) c10::SetCPUAllocator(std::exchange(stock_cpu_allocator, nullptr));
   CudaDecorator::set_installed(false), shrink_cpu_cache();
-  recipes = {}, residency = {}, link = {}, registry = {}, pool = {}, free_elsewhere = -1, awaited_uploads = 0;
+  recipes = {}, residency = {}, registry = {}, pool = {}, free_elsewhere = -1, awaited_uploads = 0;
   collector.forget_other_threads();
   listener.reset();
   for (auto& [name, kernel] : kernels) kernel.first->registration.reset();
 }
 
 void start() {
-  stop();
   *status = {.enabled = true, .allocated = status->allocated, .launched = status->launched, .position = -1};
   thread.trains = true;
   listener = c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>());
@@ -144,8 +142,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   using Storage = c10::StorageImpl*;
 
   // These need no lock.
-  def("call", call), def("is_busy", is_busy), def("trains", is_training_thread),
-      def("after_fork", after_fork);
+  def("call", call), def("is_busy", is_busy), def("trains", is_training_thread);
+  def("after_fork", after_fork);
   def("has_hook", [] { return has_hook<c10::StorageImpl>; });
   def("call_when_idle", [] { awaits_python = true; });
   def("wants_collector", [] { return collector.is_wanted(); });
@@ -187,8 +185,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
     if (mapping) entry->mapping = c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(mapping);
     residency.finish(*entry);
   });
-  def("wait", [](Ref entry) { residency.wait(*entry); }),
-      def("cancel", [](Ref entry) { residency.cancel(*entry); });
+  def("wait", [](Ref entry) { residency.wait(*entry); });
+  def("cancel", [](Ref entry) { residency.cancel(*entry); });
   def("free", [](Ref entry) { return residency.free(*entry); });
   def("drop", [](Ref entry) { residency.drop(*entry); });
   def("refill", [](Ref entry, Storage memory) { residency.refill(*entry, memory); });
@@ -211,8 +209,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("add_stream", [](int64_t id, int64_t handle) { link.add_stream(id, handle); });
   def("join_streams", [] { link.join_streams(); });
   def("record_streams", [](Ref entry) { link.record_streams(*entry, entry->impl()); });
-  def("end_of_copies", [] { return link.end_of_copies(); }),
-      def("take_spans", [] { return link.take_spans(); });
+  def("end_of_copies", [] { return link.end_of_copies(); });
+  def("take_spans", [] { return link.take_spans(); });
   def("stall", [](PyObject* wait) {
     return link.allow_downloads(kNever), link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait;
   });
@@ -230,8 +228,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("bind", [](int64_t slot, Ref entry) { plan.bind(slot, entry.get()); });
   def("in_slot", [](int64_t slot) { return plan.in_slot(slot); });
   def("pass_operator", [](Refs outputs) { plan.pass(status->position, outputs, false); });
-  def("start_evictions", [] { plan.start_evictions(); }),
-      def("clear_schedule", [] { plan.clear_schedule(); });
+  def("start_evictions", [] { plan.start_evictions(); });
+  def("clear_schedule", [] { plan.clear_schedule(); });
   def("start_eviction", [](Ref entry, int64_t index, int64_t base) { plan.evict(entry.get(), index, base); });
   def("schedule", [](Ref entry, int64_t issue, int64_t due) { plan.schedule(*entry, issue, due); });
   def("prefetch", [](int64_t reserved) { plan.prefetch(reserved); });

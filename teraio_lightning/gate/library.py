@@ -48,11 +48,16 @@ def load() -> None:
     )
 
 
+def start() -> None:
+    """Puts the gate under every operator. The caller holds the lock."""
+    stop()  # a forked child has its parent's records
+    native.start()
+
+
 def stop() -> None:
     """Takes the gate off every operator, and forgets all records. The caller holds the lock."""
     ctypes.memset(ctypes.addressof(orders), 0, ctypes.sizeof(orders))
     native.stop()
-    handlers.wake = None
 
 
 def after_fork() -> None:

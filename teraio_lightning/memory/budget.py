@@ -22,6 +22,7 @@ _FREE_BLOCKS, _MOST_HEADROOM = 4, 0.08
 _PLENTIFUL, _PLENTIFUL_IF_CAPPED = 1 / 2, 7 / 8
 # Of the budget: what is allocated between looks at the device. CUDA's counters are slow to read.
 _CHECK, _CHECK_IF_PLANNED = 1 / 64, 4
+_LATER_OVERHEAD = 128 * MIB
 
 
 class BudgetError(TeraIOError, torch.OutOfMemoryError):
@@ -79,6 +80,11 @@ class Budget:
         """With less than this resident, no plan is needed and no operator is split."""
         share = _PLENTIFUL_IF_CAPPED if self._device.allocator else _PLENTIFUL
         return 0 if orders.offloading else int(self.limit * share)
+
+    @property
+    def still_to_come(self) -> int:
+        """What a job's overhead may yet grow by: on a GPU, cuBLAS's workspaces and partly used pages."""
+        return _LATER_OVERHEAD if self._device.allocator else 0
 
     def excess(self, size: int) -> int:
         """By how much that many more bytes would pass the limit."""

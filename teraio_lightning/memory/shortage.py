@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from teraio_lightning.frames import modules_at_work
+from teraio_lightning.frames import modules_at_work, running_methods_of
 from teraio_lightning.memory.budget import Budget, BudgetError
 from teraio_lightning.memory.registry import StorageRegistry
 from teraio_lightning.torch_private import has_storage, parts_of, storage_of, tree_leaves
@@ -45,6 +45,9 @@ class Shortage(NamedTuple):
     needed: int
     by_batch: int  # what the like of it will need by the end of backward, that grows with the batch
     weights: int  # among its operands
+    trained: (
+        int  # the largest trainable weight of the modules at work, which may not have been registered yet
+    )
 
     @classmethod
     def of(cls, name: str, arguments: Any, growth: int, needed: int, registry: StorageRegistry) -> Shortage:
@@ -59,6 +62,7 @@ class Shortage(NamedTuple):
         largest = max((size * max(4 // itemsize, 1) for size, itemsize in others), default=0)
         weights = [record for record in registry.all() if record.is_weight]
         label = max(weights, key=lambda record: record.last_use).label if weights else None
+        at_work = {module for module in running_methods_of(torch.nn.Module) if hasattr(module, "_modules")}
         return cls(
             name.removeprefix("aten.").removesuffix(".default"),
             [tuple(tensor.shape) for tensor in tensors if not tensor.is_nested][:4],
@@ -66,6 +70,7 @@ class Shortage(NamedTuple):
             needed,
             max(_BACKWARD_TENSORS * largest, given + growth if others else 0),
             sum(record.size for record in sizes if record.label),
+            _largest_trained_weight([part for module in at_work for part in module.modules()]),
         )
 
     def error(
@@ -73,12 +78,17 @@ class Shortage(NamedTuple):
     ) -> BudgetError:
         """The advice also allows for what has yet to run: the widest linear layer, and the update."""
         small = sum(record.size for record in registry.all() if not record.offloadable)
-        fixed, rows = small + budget.overhead, batch.rows
+        fixed, rows = small + budget.overhead + budget.still_to_come, batch.rows
         modules = [module for model in models for module in model.modules()]
         widest = max((m.out_features for m in modules if isinstance(m, torch.nn.Linear)), default=0)
         by_batch = max(self.by_batch, _BACKWARD_TENSORS * 4 * batch.positions * widest)
-        update = _UPDATE_TENSORS * _largest_trained_weight(modules)
-        most = max(self.needed + small, fixed + self.weights + by_batch, fixed + update, budget.total)
+        update = _UPDATE_TENSORS * max(_largest_trained_weight(modules), self.trained)
+        most = max(
+            self.needed + small + budget.still_to_come,
+            fixed + self.weights + by_batch,
+            fixed + update,
+            budget.total,
+        )
         advice = [f'Set memory_budget="{round_up(int(most * _MARGIN), MIB) // MIB}MiB" or more']
         room = budget.total / _MARGIN - fixed
         fitting = int(rows * (room - self.weights) / by_batch) if by_batch else 0

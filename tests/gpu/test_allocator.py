@@ -2,7 +2,9 @@
 
 import copy
 import csv
+import gc
 import random
+import re
 import threading
 import warnings
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from cuda_support import BUDGET, DATA, OPTIONS, Allocator, compare_on_gpu, delay
 from lightning.pytorch.loggers import CSVLogger
 from support import MIB, Side, compare, evict_everything, open_session
 
-from teraio_lightning import BudgetError, OffloadMonitor
+from teraio_lightning import BudgetError, OffloadMonitor, offload
 from teraio_lightning.backends.cuda_allocator import CachingAllocator
 from teraio_lightning.gate.library import unseen
 from teraio_lightning.gate.shared import orders, status
@@ -232,14 +234,17 @@ def test_an_extensions_operator_gets_room_for_what_it_allocates():
         assert refusals()[0] == 0 and holds(count, 1) and holds(kept[0], 0)
 
 
-def test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice():
+def test_a_foreach_operator_that_is_refused_memory_is_never_applied_twice(monkeypatch):
     def kernel(tensors, amount):
         tensors[0] += amount
-        take(BUDGET)
+        take(150 * MIB)
 
     with offloading(), as_kernel("_foreach_add_.Scalar", kernel):
+        kept = fill_the_budget()
+        monkeypatch.setattr(Shortfalls, "is_hopeless", lambda *_: bool(kept))
         with pytest.raises(BudgetError, match="_foreach_add_"):
-            torch._foreach_add_(tensors := [filled(1)], 1)
+            torch._foreach_add_(tensors := [kept[-1].zero_()], 1)
+        monkeypatch.undo()
         assert holds(tensors[0], 1)
 
 
@@ -482,3 +487,25 @@ def test_a_pool_that_flushes_in_every_step_is_rebuilt_ever_less_often(monkeypatc
     compare(lambda side: side.fit(delayed_model(depth=3), DATA(9), callbacks=[Flush()]), **OPTIONS)
     # Timing decides whether the plan is frozen after the second step or the third.
     assert [step for step in rebuilt if 2 < step < 9] in ([3, 4, 6], [4, 5, 7])
+
+
+@pytest.mark.parametrize("rows", [8, 3072])
+def test_the_budget_that_an_error_advises_is_enough(rows):
+    """With few rows the error comes while the model is loading, and with many in its forward pass."""
+
+    def train(budget):
+        net = torch.nn.Sequential(torch.nn.Linear(8, 3072), torch.nn.Linear(3072, 3072 if rows == 8 else 8))
+        with offload(memory_budget=budget, offload_dirs="none", host_memory="1GiB"):
+            optimizer = torch.optim.AdamW(net.cuda().parameters())
+            for _ in range(2):
+                net(torch.ones(rows, 8, device="cuda")).square().mean().backward()
+                optimizer.step()
+        return optimizer.state[net[0].weight]["step"]
+
+    with pytest.raises(BudgetError) as caught:
+        train(32 * MIB)
+    advised = re.search(r'memory_budget="(\w+)"', str(caught.value))[1]
+    del caught
+    Session.make_way()
+    gc.collect()
+    assert train(advised) == 2

@@ -24,6 +24,9 @@ from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.backends.store import Store
 from teraio_lightning.gate.library import native
 from teraio_lightning.memory.residency import Residency
+from teraio_lightning.planner.plan import Machine, Move, Plan
+from teraio_lightning.planner.trace import Op, TensorRecord, Trace
+from teraio_lightning.runtime.table import Table
 
 pytestmark = pytest.mark.small_budget(room=16 * MIB)  # each stream has pages of its own
 
@@ -139,6 +142,39 @@ def test_copies_of_the_host_tier_that_nothing_waits_for_are_noticed(monkeypatch,
     monkeypatch.setattr(CudaDevice, "share_streams", careless)
     with pytest.raises(AssertionError, match="results differ"):
         compare(lambda side: side.fit(Model(depth=2), batches(4)), host_memory=64 * MIB, checksums=False)
+
+
+def test_downloads_are_queued_at_the_pace_of_the_plan_or_when_their_room_is_wanted():
+    with open_session(memory_budget=8 * MIB, min_tensor_size=64, host_memory=8 * MIB) as session:
+        memory, size = session.memory, 4000
+        tensors = [torch.full((size // 4,), float(value), device="cuda") for value in range(6)]
+        records = [record_of(session, tensor) for tensor in tensors]
+        # The first operator is worth no time, and each of the others one tensor's download.
+        trace = Trace(
+            tuple(Op("idle", min(at, 1), (), ()) for at in range(3)),
+            (TensorRecord(size, "weights", "", True),) * 6,
+        )
+        moves = tuple(Move(slot, 0, None, 3, "host") for slot in range(6))
+        machine, prediction = Machine(0, 0, 0, host_link=size), SimpleNamespace(share_of_ideal=1)
+        table, written = Table(trace, Plan(machine, moves, (), prediction, 0)), []
+
+        def follow():
+            native.follow(table.address)
+            for slot, record in enumerate(records):
+                native.bind(slot, record)
+            for position in range(3):
+                native.move_to(0, position + 1, position, position)
+                native.pass_operator([])
+                native.start_evictions()
+                written.append(session.stats.traffic.host_written)
+            native.wait(records[-1])
+            written.append(session.stats.traffic.host_written)
+            native.follow(0)
+
+        memory.exclusively(follow)
+        evict_everything(session)
+        assert written == [0, size, 2 * size, 3 * size]
+        assert [tensor.cpu().unique().tolist() for tensor in tensors] == [[value] for value in range(6)]
 
 
 def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):

@@ -9,7 +9,23 @@ from itertools import accumulate
 import lightning as L
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, ROOT, TIGHT, WIDTH, Model, Side, batches, compare, open_session
+from support import (
+    ACCELERATOR,
+    KIB,
+    MIB,
+    ROOT,
+    TIGHT,
+    WIDTH,
+    Model,
+    Net,
+    Side,
+    adamw,
+    batches,
+    compare,
+    compare_loop,
+    loss_of,
+    open_session,
+)
 
 from teraio_lightning import BudgetError
 
@@ -140,3 +156,24 @@ def test_the_budget_that_is_advised_for_a_load_is_enough():
         load(4 * MIB)
     assert "batches" not in str(caught.value)
     load(re.search(r'memory_budget="(\w+)"', str(caught.value))[1])
+
+
+@pytest.mark.any_device
+def test_a_loop_may_skip_the_batches_that_do_not_fit(capsys):
+    def loop(run):
+        net = Net().to(ACCELERATOR)
+        optimizer = adamw(net.parameters())
+        for index, tokens in enumerate(batches(6)):
+            tokens, is_huge = tokens.to(ACCELERATOR), index in (2, 4)
+            try:
+                if run or not is_huge:
+                    loss_of(net(tokens := tokens.repeat(1000 if is_huge else 1, 1)), tokens).backward()
+                    optimizer.step()
+            except torch.OutOfMemoryError:
+                skipped.append(index)
+            optimizer.zero_grad()
+        return net.state_dict()
+
+    skipped = []
+    compare_loop(loop)
+    assert skipped == [2, 4] and capsys.readouterr().err.count("Set memory_budget") == 1

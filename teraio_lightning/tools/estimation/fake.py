@@ -179,9 +179,10 @@ def simulating(gpu: Gpu) -> Iterator[FakeExecutor]:
         )
     gate.load()
     try:
-        gate.locked(gate.native.start)
+        gate.locked(gate.start)
         executor = gate.locked(FakeExecutor, gpu)
         gate.handlers.wake = executor.wake
         yield executor
     finally:
         gate.locked(gate.stop)
+        gate.handlers.wake = None
