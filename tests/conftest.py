@@ -14,6 +14,7 @@ import torch
 from teraio_lightning.backends.cpu import CpuDevice
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.gate.build import find_or_build
+from teraio_lightning.runtime.timer import OperatorTimer
 from teraio_lightning.session import Session
 
 pytest.register_assert_rewrite("support", "cuda_support")
@@ -126,3 +127,7 @@ def quick_operators(monkeypatch):
     """For tests of what a plan chooses, which a busy machine's timings must not decide."""
     for kind in (CpuDevice, CudaDevice):
         monkeypatch.setattr(kind, "seconds_between", lambda *_: 25e-6)
+    add = OperatorTimer.add
+    monkeypatch.setattr(
+        OperatorTimer, "add", lambda timer, stamps: add(timer, stamps._replace(host_gap=1e-5))
+    )

@@ -64,6 +64,12 @@ MUTATIONS = {
         "        if False:\n            native",
         "test_faults.py::test_a_failed_read",
     ),
+    "a read that failed early is not waited for": (
+        "gate/acquire.h",
+        "kFetching || entry->state == kEvicted)",
+        "kFetching)",
+        "test_faults.py -k has_failed_before",
+    ),
     "the budget is ignored": (
         "memory/budget.py",
         "orders.limit = self.total - ",

@@ -17,7 +17,20 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from support import KIB, MIB, ROOT, TIGHT, Model, Side, assert_same_bits, batches, compare, evict_everything
+from support import (
+    ACCELERATOR,
+    KIB,
+    MIB,
+    ROOT,
+    TIGHT,
+    Model,
+    Side,
+    assert_same_bits,
+    batches,
+    compare,
+    evict_everything,
+    open_session,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
@@ -113,6 +126,24 @@ def test_a_failed_read(monkeypatch, read):
             OffloadError, "Reading .* failed", lambda: monkeypatch.setattr(os, "preadv", read)
         )
     assert_no_checkpoint(trainer)
+
+
+@pytest.mark.any_device
+def test_a_read_that_has_failed_before_its_operator_waits_is_tried_again(monkeypatch):
+    def fail_once(record, *rest):
+        handlers["read"] = read
+        with monkeypatch.context() as patch:
+            patch.setattr(Drive, "read", fail(OSError(errno.EIO, "I/O error")))
+            read(record, *rest)
+            session.memory.residency.wait(record)
+
+    with open_session(memory_budget=MIB, min_tensor_size=KIB) as session:
+        tensor, handlers = torch.ones(4 * KIB, device=ACCELERATOR), session.executor.handlers
+        evict_everything(session)
+        read, handlers["read"] = handlers["read"], fail_once
+        tensor += 1
+        evict_everything(session)
+        assert session.memory.residency.read_failure and tensor.cpu().unique().tolist() == [2]
 
 
 def assert_no_checkpoint(trainer):

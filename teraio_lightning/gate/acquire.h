@@ -18,8 +18,8 @@ inline bool fetch_now(Entry& entry) {
 
 // The storages then stay until the clock moves on. There is room for `growth` more bytes, if that can be had.
 inline void make_resident(const Refs& entries, int64_t growth = 0) {
-  for (int64_t now = -1, refusals = 0;
-       now != status->clock;) {  // a recipe or another thread may have evicted some
+  // If the clock moves on meanwhile, a recipe or another thread may have evicted some.
+  for (int64_t now = -1, refusals = 0; now != status->clock;) {
     now = ++status->clock;
     for (const Ref& entry : entries) entry->last_use = now;
     for (const Ref& entry : entries) {
@@ -33,7 +33,8 @@ inline void make_resident(const Refs& entries, int64_t growth = 0) {
     c10::SmallVector<Record*> reading;
     for (const Ref& entry : entries) {
       if (entry->state == kFetching && entry->arrival) residency.wait(*entry);
-      if (entry->state == kFetching) reading.push_back(entry.get());
+      // One that is still evicted had a read that has failed in the meantime.
+      if (entry->state == kFetching || entry->state == kEvicted) reading.push_back(entry.get());
     }
     if (now == status->clock && !reading.empty()) wake("await_reads", reading);
   }

@@ -154,6 +154,8 @@ class Call {
 
   // Keeps the operands where they are while the lock is released.
   void hold() {
+    for (const Ref& entry : inputs_)
+      TORCH_INTERNAL_ASSERT(entry->state == kResident || entry->buried, "teraio has left an operand away");
     status->launched += facts_.builtin, holding_ = true;
     for (const Ref& entry : inputs_)
       if (!entry->users++ && (entry->offloadable || entry->relied_on)) set_armed(entry->impl(), false);

@@ -255,7 +255,9 @@ class MemoryManager:
             raise
 
     def pinned_bytes(self) -> int:
-        return sum(record.size for record in self.registry.offloadable() if record.is_pinned or record.users)
+        """Those that other threads' kernels are using count too, but not the running operator's own."""
+        records, now = self.registry.offloadable(), self.residency.clock
+        return sum(r.size for r in records if r.is_pinned or (r.users and r.last_use != now))
 
     def stall(self, record: StorageRecord | None = None) -> None:
         """Waits for that storage's transfer to or from a drive, or else for any."""

@@ -54,7 +54,7 @@ class Shortfalls:
 
     def error(self, call: Call | None, wanted: int) -> BudgetError:
         """For a request that cannot be served, although nothing more can leave."""
-        budget, pinned = self._budget, self._memory.pinned_bytes() - (call.given if call else 0)
+        budget, pinned = self._budget, self._memory.pinned_bytes()
         if call is None or pinned > budget.total / 2:
             return budget.out_of_memory(call.op.name if call else "An allocation", pinned)
         growth = max(wanted, self._size_of_results(call))
