@@ -122,8 +122,8 @@ MUTATIONS = {
     ),
     "a compiled kernel's writes are not seen": (
         "runtime/compiled.py",
-        "operands[position in self._read_only]",
-        "operands[True]",
+        "(read if position in self._read_only else written)",
+        "read",
         "runtime/test_compiled.py",
     ),
     "pins are ignored": ("memory/eviction.py", " or record.is_pinned", "", ACCESS),

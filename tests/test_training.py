@@ -28,6 +28,7 @@ from support import (
 from torch import optim
 
 from teraio_lightning import BudgetError, ConfigError, LifetimeProfiler, TeraIOStrategy
+from teraio_lightning.gate.library import native
 from teraio_lightning.runtime.updates import _sliceable_base
 
 
@@ -299,10 +300,20 @@ def test_the_model_is_whole_after_fit_and_trains_on():
 
 
 def test_host_tier_and_two_drives():
-    watch = compare(lambda side: side.fit(Model()), host_memory="1MiB", offload_dirs=["ssd-a", "ssd-b"])
-    store = watch.session.store
-    assert watch.session.stats.traffic.host_read > MIB and store.host.taken <= MIB
-    assert all(file.drive.size for file in store.files)
+    ends = []  # how far the copies reach into the host tier
+
+    class Looking(L.Callback):
+        def on_before_backward(self, *_):
+            ends.append(native.end_of_copies())
+
+        on_train_batch_end = on_before_backward
+
+    def scenario(side):
+        return side.fit(Model(), callbacks=[Looking()] if side.options else [])
+
+    watch = compare(scenario, host_memory="1MiB", offload_dirs=["ssd-a", "ssd-b"])
+    assert watch.session.stats.traffic.host_read > MIB and 0 < max(ends) <= MIB
+    assert all(file.drive.size for file in watch.session.store.files)
 
 
 def test_a_slow_drive_makes_the_plan_recompute(quick_operators):

@@ -33,8 +33,3 @@ class Copy:
     @property
     def size(self) -> int:
         return sum(piece.length for piece in self.pieces)
-
-    @property
-    def end(self) -> int:
-        """How far into its medium it reaches."""
-        return max(piece.offset + piece.length for piece in self.pieces)

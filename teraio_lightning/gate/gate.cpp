@@ -156,8 +156,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("start", start), def("stop", stop), def("decorate_allocator", decorate_allocator);
   def("add_new_operators", add_new_operators);
   def("shrink_cpu_cache", shrink_cpu_cache), def("unmapped_address", unmapped_address);
-  def("reset_peak",
-      [](bool of_demand) { of_demand ? status->peak_demand = 0 : status->peak = status->resident; });
+  def("reset_peak", [] { status->peak = status->resident; });
+  def("reset_peak_demand", [] { status->peak_demand = 0; });
   def("note_peak", [] { status->peak = std::max(status->peak, status->resident); });
 
   // Records
@@ -190,7 +190,6 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("free", [](Ref entry) { return residency.free(*entry); });
   def("drop", [](Ref entry) { residency.drop(*entry); });
   def("refill", [](Ref entry, Storage memory) { residency.refill(*entry, memory); });
-  def("outdate", [](Ref entry) { residency.outdate(*entry); });
   def("release_host_copy", [](Ref entry) { residency.release_host_copy(*entry); });
   def("lend_host_copy", [](Ref entry) { return entry->lends_host_copy = true, entry->host_copy; });
   def("fetch_now", [](Ref entry) { return fetch_now(*entry); });

@@ -36,7 +36,7 @@ struct Orders {
 
 struct Status {
   int64_t enabled, resident, live, evicting, peak, peak_demand, ever_allocated, cached, allocated;
-  int64_t clock, operators, launched, wakes, host_nanoseconds, cursor, position, base, now;
+  int64_t clock, operators, launched, host_nanoseconds, cursor, position, base, now;
   int64_t host_read, host_written, recomputed, unplanned_fetches, unplanned_bytes;
 };
 

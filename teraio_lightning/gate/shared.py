@@ -134,7 +134,6 @@ class Status(Structure):
     clock: int  # ticks for each operator. What was used at the present tick must stay in memory
     operators: int  # traced ones
     launched: int  # PyTorch's own kernels that are running now, on any thread
-    wakes: int  # of Python
     host_nanoseconds: int  # that the user's code has taken between operators, while recording
     cursor: int  # from here to `now`, see runtime/matcher.py
     position: int

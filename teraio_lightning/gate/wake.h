@@ -44,7 +44,6 @@ inline int64_t wake(const char* reason, c10::ArrayRef<Record*> records = {}, c10
   InRuntime in_runtime;
   c10::IntArrayRef keys(reinterpret_cast<const int64_t*>(records.data()), records.size());
   torch::jit::Stack stack{reason, keys, numbers};
-  ++status->wakes;
   op.callBoxed(stack);
   return stack.back().toInt();
 }

@@ -100,8 +100,8 @@ class Budget:
     def note_pools(self, are_in_use: bool) -> None:
         orders.in_pool = are_in_use
 
-    def is_check_due(self, incoming: int = 0) -> bool:
-        return status.ever_allocated + incoming > orders.check_at
+    def is_check_due(self) -> bool:
+        return status.ever_allocated > orders.check_at
 
     def update(self, incoming: int, *, is_planned: bool) -> None:
         """Asks the device what else takes memory. `incoming` bytes are about to be allocated."""

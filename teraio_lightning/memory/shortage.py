@@ -45,9 +45,7 @@ class Shortage(NamedTuple):
     needed: int
     by_batch: int  # what the like of it will need by the end of backward, that grows with the batch
     weights: int  # among its operands
-    trained: (
-        int  # the largest trainable weight of the modules at work, which may not have been registered yet
-    )
+    trained: int  # the largest trainable weight of the modules at work, which may not be registered yet
 
     @classmethod
     def of(cls, name: str, arguments: Any, growth: int, needed: int, registry: StorageRegistry) -> Shortage:

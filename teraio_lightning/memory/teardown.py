@@ -66,7 +66,7 @@ class Teardown:
         room = budget.limit
         if not device.reads_host:
             device.stop()
-            card = int(device.free_memory(1) * _ROOM) - memory.budget.overhead
+            card = int(device.free_memory(1) * _ROOM) - budget.overhead
             room = max(min(room, card), card if all_or_none else 0)
         if budget.live > room and self._residency.offloading:
             if device.reads_host:

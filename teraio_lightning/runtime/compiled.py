@@ -59,6 +59,21 @@ def _operator(name: str) -> Callable[..., list[Tensor]]:
     return call
 
 
+def _run_as(
+    name: str,
+    device: torch.device,
+    written: list[Tensor],
+    read: list[Tensor],
+    run: Callable[[], list[Tensor]],
+) -> list[Tensor]:
+    """Calls `run` as the kernel of an operator that has these operands, and is never replayed."""
+    _thread.run = run
+    try:
+        return _operator(name)(0, device, written, read, [])
+    finally:
+        _thread.run = None
+
+
 class CompiledGraphs:
     """Owns the regions of one session, and the changes to their generated modules."""
 
@@ -109,11 +124,7 @@ class _Region:
             _replayable[id(self)] = partial(self._run_on, [type(value) is int for value in inputs])
             made = _operator("replayable_region")(id(self), self._device, [], read, numbers)
         else:
-            _thread.run = lambda: self._flatten(self._run(inputs))
-            try:
-                made = _operator("region")(0, self._device, written, read, [])
-            finally:
-                _thread.run = None
+            made = _run_as("region", self._device, written, read, lambda: self._flatten(self._run(inputs)))
         inputs.clear()  # as the generated code does
         kind, results = _thread.outline
         made.reverse()
@@ -126,12 +137,12 @@ class _Region:
         if not in_backward():
             return [], tensors
         # A backward pass may put its results in what the forward pass saved.
-        records = [self._memory.registry.find(storage_of(tensor)) for tensor in tensors]
-        pairs = [
-            (tensor, bool(record and record.is_weight))
-            for tensor, record in zip(tensors, records, strict=True)
-        ]
-        return [t for t, is_weight in pairs if not is_weight], [t for t, is_weight in pairs if is_weight]
+        written: list[Tensor] = []
+        read: list[Tensor] = []
+        for tensor in tensors:
+            record = self._memory.registry.find(storage_of(tensor))
+            (read if record and record.is_weight else written).append(tensor)
+        return written, read
 
     def _run_on(self, are_numbers: list[bool], tensors: list[Tensor], numbers: list[int]) -> list[Tensor]:
         values = iter(tensors), iter(numbers)
@@ -178,15 +189,17 @@ class _Launcher:
         if not is_watching():  # the graph is closed this time, since its tensors are smaller
             launch(*args, **kwargs)
             return
-        operands: tuple[list[Tensor], list[Tensor]] = [], []
+        written: list[Tensor] = []
+        read: list[Tensor] = []
         for position, value in enumerate((*args, *kwargs.values())):
             if isinstance(value, Tensor):
-                operands[position in self._read_only].append(value)
-        _thread.run = lambda: (launch(*args, **kwargs), list[Tensor]())[1]
-        try:
-            _operator("kernel")(0, self._device, *operands, [])
-        finally:
-            _thread.run = None
+                (read if position in self._read_only else written).append(value)
+
+        def run() -> list[Tensor]:
+            launch(*args, **kwargs)
+            return []
+
+        _run_as("kernel", self._device, written, read, run)
 
 
 def _empty(

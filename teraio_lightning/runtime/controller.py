@@ -104,7 +104,7 @@ class StepController:
             prefetcher.start_batch(index, last=last, resumed=resumed)
         self._memory.budget.split_always(prefetcher is not None)
         self._unplanned, self._misses = self._off_plan()
-        native.reset_peak(True)
+        native.reset_peak_demand()
 
     def _off_plan(self) -> tuple[int, int]:
         """The bytes that have moved outside any plan, and the operators that none expected."""

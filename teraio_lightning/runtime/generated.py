@@ -101,9 +101,8 @@ class GeneratedCode:
     def most_allocated(self, inputs: list[Any]) -> int:
         """The bytes of the buffers that are alive together, with these inputs."""
         names = dict(zip(self._parameters, inputs, strict=False))
-        exec(
-            self._prelude, {}, names
-        )  # Inductor's own statements, which give the symbolic sizes their values
+        # Inductor's own statements, which give the symbolic sizes their values.
+        exec(self._prelude, {}, names)
         return self._peak(tuple((name, value) for name, value in names.items() if type(value) is int))
 
     def _peak_with(self, symbols: tuple[tuple[str, int], ...]) -> int:

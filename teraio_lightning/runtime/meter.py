@@ -25,7 +25,7 @@ class Meter:
     def start(self) -> None:
         self._start, self._before = time.perf_counter(), self._totals()
         self._counters.peak = max(self._counters.peak, self._budget.peak)
-        native.reset_peak(False)
+        native.reset_peak()
         self._store.threads.log = []
         self._residency.start_measuring()
 

@@ -29,7 +29,7 @@ class Prefetcher:
         self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None], memory: MemoryManager
     ) -> None:
         """`records` are the storages that the trace's tensors were last."""
-        self.plan, self.table, self._memory = plan, Table(trace, plan), memory
+        self.table, self._memory = Table(trace, plan), memory
         self.matcher = TraceMatcher(trace, plan.recipes, self.table, records, memory.registry)
         self.time_to_use = self.matcher.time_to_use
         self._moves_of: dict[int, list[tuple[int, int]]] = defaultdict(list)  # each one's position and row

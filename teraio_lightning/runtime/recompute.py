@@ -27,7 +27,10 @@ class Recomputer:
         self._settings = Settings(memory.registry.device.type)
         self._seen: list[list[Any]] = []
         self._empty: dict[StorageRecord, tuple[Callable[[], torch.Tensor], int]] = {}
-        self._residency.on_death.append(lambda record: self._empty.pop(record, None) and None)
+        self._residency.on_death.append(self._died)
+
+    def _died(self, record: StorageRecord) -> None:
+        self._empty.pop(record, None)
 
     def read_settings(self) -> int:
         """Returns a number that stands for the present ones."""

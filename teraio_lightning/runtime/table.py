@@ -54,9 +54,8 @@ class Table:
             for position in recipe.ops:
                 sources[position].update(recipe.sources)
         workspaces = {t.born: t.size for t in trace.tensors if t.name == WORKSPACE and not t.movable}
-        rate = plan.machine.host_link / (
-            plan.prediction.share_of_ideal or 1
-        )  # stalls and recipes take time too
+        # Stalls and recipes take time too.
+        rate = plan.machine.host_link / (plan.prediction.share_of_ideal or 1)
 
         self.expected, self.evictions, slots = list[Expected](), list[Eviction](), list[int]()
         for at, op in enumerate(trace.ops):

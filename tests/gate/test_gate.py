@@ -37,21 +37,21 @@ from teraio_lightning.session import Session
 pytestmark = pytest.mark.any_device
 
 
-def share_woken_in_last_step(monkeypatch, data=None, model=(), **options):
+def share_woken_in_last_step(monkeypatch, data=None, work=None, **options):
     """Apart from looks at the device, whose number depends on the budget and not on the operators."""
     wakes, wake, marks = collections.Counter(), Executor.wake, []
     monkeypatch.setattr(
         Executor, "wake", lambda self, reason, *rest: wakes.update([reason]) or wake(self, reason, *rest)
     )
     monkeypatch.setattr("teraio_lightning.memory.budget._CHECK", 4)
-    monkeypatch.setattr("teraio_lightning.memory.budget._CHECK_IF_PLANNED", 4)
 
     class Marking(Model):
         def on_train_batch_end(self, *_):
             marks.append((wakes.total(), status.operators))
 
-    settings = {"precision": "bf16-mixed", "accumulate_grad_batches": 2} if model == "casts" else {}
+    settings = {"precision": "bf16-mixed", "accumulate_grad_batches": 2} if work == "casts" else {}
     watch = compare(lambda side: side.fit(Marking(), data or batches(10), **settings), **options)
+    assert not watch.steps[-1].unplanned_fetches
     return (marks[-1][0] - marks[-3][0]) / (marks[-1][1] - marks[-3][1]), watch.session.stats
 
 

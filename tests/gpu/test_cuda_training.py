@@ -28,10 +28,10 @@ def test_precision_with_accumulation_and_clipping(precision):
 
 
 def test_changing_lengths():
-    """A batch longer than any before outgrows the pool of small blocks, so its requests may be refused."""
+    """A batch longer than any before outgrows the pool of small blocks, and is still refused nothing."""
     make_model = partial(delayed_model, optimizer=partial(torch.optim.AdamW, fused=True))
     watch = compare_on_gpu(make_model, DATA(length=[32, 40, 16, 50, 24, 20]), steady=1)
-    assert {index for index, batch in enumerate(watch.allocator) if batch.ooms} <= {1, 3}
+    assert not any(batch.ooms for batch in watch.allocator)
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def test_from_pretrained_beyond_the_budget():
     config = LlamaConfig(hidden_size=768, intermediate_size=2048, num_hidden_layers=8, vocab_size=256)
     LlamaForCausalLM(config).save_pretrained("model")
     options = {"memory_budget": 200 * MIB}
-    # Both steps are unplanned, so the allocator may refuse a request that is then repeated.
+    # Both steps are unplanned, so neither counts as steady.
     compare_on_gpu(Pretrained, DATA(2, length=4), options=options, steady=0)
 
 

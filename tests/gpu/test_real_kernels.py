@@ -18,10 +18,6 @@ ROOMY = {"memory_budget": 512 * MIB}
 
 
 def compare_transformer(make_model, rows=4, length=256):
-    """The first step may be refused cuBLAS's workspace, and two planned ones a small block.
-
-    The pool is then rebuilt, so the last two steps must be refused nothing.
-    """
     data = DATA(9, rows=rows, length=length)
     compare_on_gpu(make_model, data, options=ROOMY, precision="bf16-mixed")
 
