@@ -264,7 +264,7 @@ MUTATIONS = {
         "gate/link.h",
         "start ? start->event->block(streams_[track])",
         "start ? void()",
-        "gpu/test_streams.py::test_training",
+        "gpu/test_streams.py::test_downloads_that_are_held_back_for_a_slow_link",
     ),
     "compute does not wait for a copy": (
         "gate/link.h",

@@ -20,12 +20,14 @@ from support import (
     record_of,
 )
 
+from teraio_lightning.backends.calibration import Speed
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.backends.store import Store
 from teraio_lightning.gate.library import native
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.planner.plan import Machine, Move, Plan
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
+from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.runtime.table import Table
 
 pytestmark = pytest.mark.small_budget(room=16 * MIB)  # each stream has pages of its own
@@ -43,6 +45,15 @@ def test_training(seed):
         lambda side: side.fit(Model(depth=2), batches(4)), host_memory=(0, MIB, 64 * MIB, MIB)[seed]
     )
     assert watch.steps[-1].unplanned_fetches == 0
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_downloads_that_are_held_back_for_a_slow_link(monkeypatch, quick_operators, seed):
+    monkeypatch.setattr(PlanMaker, "_host_link", Speed(3e7, 3e7, 3e7, 3e7))
+    reseed(seed)
+    options = {"host_memory": 64 * MIB, "offload_dirs": "none", "recompute": False}
+    watch = compare(lambda side: side.fit(Model(depth=2), batches(5)), **options)
+    assert watch.session.stats.measured.host_written > MIB
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -5,7 +5,17 @@ from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, Model, batches, compare, needs_a_real_device, open_session
+from support import (
+    ACCELERATOR,
+    KIB,
+    MIB,
+    Model,
+    batches,
+    compare,
+    evict_everything,
+    needs_a_real_device,
+    open_session,
+)
 
 from teraio_lightning import BudgetError
 from teraio_lightning.runtime import compiled, generated
@@ -75,7 +85,7 @@ def test_other_launches_are_not_recognised(launch):
     assert GeneratedCode.read(SOURCE.replace("    return", f"    {launch}\n    return")) is None
 
 
-def test_a_triton_launch_gets_its_tensors_and_outdates_what_it_writes(monkeypatch):
+def test_a_triton_launch_gets_its_tensors(monkeypatch):
     """With a model of Triton's launcher, which sees its tensors as a real kernel does: past the gate."""
 
     def run(source, target, count, stream):
@@ -106,3 +116,17 @@ def test_a_triton_launch_gets_its_tensors_and_outdates_what_it_writes(monkeypatc
             results = graphs.run(lambda _, inputs: module.call(inputs), graph, inputs)
         assert [result.cpu().numpy().mean() for result in results] == [2, 3, 4]
         assert session.stats.traffic.ssd_read and session.stats.peak <= MIB and module.triton_poi_0 is kernel
+
+
+def test_a_launch_outdates_the_copy_of_what_it_writes():
+    """A buffer that has been away keeps its copy, which would come back in place of the kernel's result."""
+    with open_session(memory_budget=MIB, min_tensor_size=KIB) as session:
+        source, target = (torch.zeros(10 * KIB, device=ACCELERATOR) for _ in range(2))
+        launch = compiled._Launcher(
+            lambda source, target: torch.add(source, 1, out=target), {0}, target.device
+        )
+        evict_everything(session)
+        launch(source, target)
+        evict_everything(session)
+        assert target.cpu().numpy().mean() == 1
+        assert session.stats.traffic.ssd_written == 3 * target.nbytes  # the source's copy is still good
