@@ -106,6 +106,7 @@ def _prepare_the_gpu(request, monkeypatch):
         yield
         return
     gc.collect()  # or earlier tests' tensors would count as this one's overhead
+    torch._C._cuda_clearCublasWorkspaces()  # which an earlier test may have left in the middle of the pool
     monkeypatch.setenv("TERAIO_HOST_MEMORY", "0")
     torch.use_deterministic_algorithms(not STANDIN)  # which would hide the stand-in's poison
     if STANDIN:
