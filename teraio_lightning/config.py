@@ -143,6 +143,7 @@ class TeraIOConfig(BaseModel, frozen=True):
         None, description="the path of a JSON file"
     )
     recompute: bool = Field(True, description=_FLAG)
+    override_checkpointing: bool = Field(True, description=_FLAG)
 
     @classmethod
     def from_options(cls, **options: Any) -> TeraIOConfig:

@@ -87,6 +87,14 @@ PATCHES = {
     "end_coalescing": Patch(
         "torch.distributed:ProcessGroup._end_coalescing", "This launches them, and returns their one handle."
     ),
+    # intercept/checkpoints.py
+    "checkpoint": Patch(
+        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
+        "Surrounds each call of a checkpointed function, whose second pass may be left out. Up to PyTorch 2.13.",
+    ),
+    "checkpoint_impl": Patch(
+        "torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl?", "The same from PyTorch 2.14."
+    ),
     # intercept/loading.py
     "restore_location": Patch(
         "torch.serialization:_get_restore_location", "torch.load would hold a whole checkpoint in RAM."

@@ -35,6 +35,7 @@ from teraio_lightning.backends.store import Store
 from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING
+from teraio_lightning.intercept.checkpoints import Checkpoints
 from teraio_lightning.intercept.guards import Guards
 from teraio_lightning.intercept.interpreter import collect_if_overdue, keeping_user_code_out
 from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offload
@@ -221,7 +222,10 @@ class Session:
             self._log,
             self._warn,
         )
-        self._guards = Guards(self.executor)
+        checkpoints = Checkpoints(self.executor)
+        if self.config.override_checkpointing:
+            self._installed.enter_context(checkpoints.installed())
+        self._guards = Guards(self.executor, checkpoints.writes)
         self._installed.enter_context(self._guards.installed())
         self.is_open = True
         self.memory.check_device()

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch._inductor.config
+import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -93,6 +94,20 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return []
+
+
+def impls_under(tensors: list[torch.Tensor]) -> list[int]:
+    """`impl_of` for the storages of all their parts. It makes no Python object for an ordinary tensor's."""
+    found = []
+    for tensor in tensors:
+        is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_storage(tensor)
+        found += map(torch._C._storage_address, (tensor,) if is_ordinary else parts_of(tensor))
+    return found
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Its children, parameters and buffers, any of which may be None."""
+    return module._modules, module._parameters, module._buffers
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -280,6 +295,42 @@ def enter_pool_again(pool: Pool) -> None:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_pass_id() -> int | None:
+    """None outside a backward pass, and in one that shares its checkpoints' second passes with others."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 or torch._C._get_graph_exec_group() else number
+
+
+def saved_tensors_hooks_on_top() -> Any:
+    """The pack hook and the unpack hook that are in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+CHECKPOINT_HAS_IMPL = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
+
+
+class CheckpointCall(NamedTuple):
+    """How `torch.utils.checkpoint` was called."""
+
+    function: Any
+    arguments: Sequence[Any]
+    is_plain: bool  # no context surrounds either pass
+    restores_cpu: bool  # the state of its default generator, for the second pass
+    restored_devices: Sequence[int]
+
+    @classmethod
+    def of(cls, frame: Generator[None, None, None]) -> CheckpointCall:
+        """`frame` is the generator that PyTorch makes for the call, once that has reached its `yield`."""
+        names = frame.gi_frame.f_locals  # type: ignore[attr-defined]
+        return cls(
+            names["fn"],
+            (*names["args"], *names["kwargs"].values()),
+            names["context_fn"] is torch.utils.checkpoint.noop_context_fn,
+            names["preserve_rng_state"],
+            names.get("fwd_devices", ()),
+        )
 
 
 def is_faking() -> bool:

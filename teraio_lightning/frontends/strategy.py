@@ -55,6 +55,7 @@ class OffloadingStrategy(ParallelStrategy):
         checksums: bool | None = None,
         plan_file: str | Path | None = None,
         recompute: bool | None = None,
+        override_checkpointing: bool | None = None,
         **kwargs: Any,
     ) -> None:
         """An option left at None comes from its `TERAIO_*` variable, or else has its default.
@@ -77,6 +78,8 @@ class OffloadingStrategy(ParallelStrategy):
             plan_file: A JSON file that the plan is saved to, and reused from to skip profiling. Default:
                 one in the user's cache.
             recompute: Whether the plan may drop activations and compute them again. Default: true.
+            override_checkpointing: Whether a function under gradient checkpointing may run only once, where
+                that is faster and changes no bit. Default: true.
         """
         given = locals()
         reject_unknown(kwargs, [*OPTIONS, *self._base_options])

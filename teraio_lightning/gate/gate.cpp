@@ -149,6 +149,15 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("wants_collector", [] { return collector.is_wanted(); });
   def("want_collector", [](bool wanted) { collector.set_wanted(wanted); });
   def("around_collection", around_collection);
+  def("in_scope", [] { return bool(Scope::current); });
+  def("hash_settings", [] { return std::hash<std::string>()(settings_bytes()); });
+  def("begin_region", [] { effects.region.emplace(); }),
+      def("in_region", [] { return bool(effects.region); });
+  def("end_region", [] {  // returns the older storages that it has used, and a null if it must be repeated
+    auto [made, older, must_repeat] = std::exchange(effects.region, {}).value_or(Effects::Region());
+    return must_repeat ? std::vector<Storage>{nullptr} : std::vector(older.begin(), older.end());
+  });
+  def("count_writes", [] { return effects.writes.load(); });
   def("guard_export", [](int index, decltype(Exporter::stock) stock, PyObject* guard) {
     return exporters[index] = {stock, guard}, index ? export_guarded<1> : export_guarded<0>;
   });
@@ -175,8 +184,11 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("set_offloadable",
       [](Ref entry, bool offloadable) { entry->offloadable = offloadable, registry.arm(*entry); });
   def("count_write", [](Ref entry) { ++entry->version; });
-  def("pin_in_scope",
-      [](Ref entry) { return Scope::current && (!entry || (Scope::current->pin(*entry), true)); });
+  def("pin_in_scope", [](Ref entry) { Scope::current->pin(*entry); });
+  def("note_write", [](Storage storage) { effects.note_write(storage); });
+  def("forget_writes", [] { effects.forget_writes(); });
+  def("is_written_since",
+      [](std::vector<Storage> storages, int64_t since) { return effects.is_written_since(storages, since); });
 
   // Changes of state
   def("evict_to_host", [](Ref entry, int64_t longest) { return residency.evict_to_host(*entry, longest); });

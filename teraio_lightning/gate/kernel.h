@@ -8,6 +8,7 @@
 #include <map>
 
 #include "call.h"
+#include "effects.h"
 
 namespace teraio {
 
@@ -36,13 +37,18 @@ struct Kernel final : c10::OperatorKernel {
           keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
           stack);
     };
-    if (!is_watching() || !op.hasSchema() || !concerns_session(op, keys, *stack)) return next();
+    if (!is_watching() || !op.hasSchema()) return next();
+    bool is_ours = concerns_session(op, keys, *stack),
+         is_noted = orders->notes_effects && thread.mode == kUser;
+    if (!is_ours && !is_noted) return next();
     if (has_new_operators || !facts.number) {
       Lock lock;
       add_new_operators();
       if (!facts.number) wake("describe", {}, reinterpret_cast<int64_t>(&facts));
     }
-    Call(op, facts, *stack).run(next);
+    if (is_noted) effects.before(facts, torch::jit::last(*stack, op.schema().arguments().size()));
+    is_ours ? Call(op, facts, *stack).run(next) : next();
+    if (is_noted && effects.region) effects.after(torch::jit::last(*stack, op.schema().returns().size()));
   }
 
   static bool concerns_session(const c10::OperatorHandle& op, c10::DispatchKeySet keys,

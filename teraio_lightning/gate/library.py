@@ -100,6 +100,11 @@ def set_unverified(is_unverified: bool) -> None:
     orders.unverified = is_unverified
 
 
+def note_effects() -> None:
+    """From now on, the gate notes which storages operators write, and what a checkpointed function uses."""
+    orders.notes_effects = True
+
+
 def _call(how: int, function: Callable[..., Result], args: tuple[Any, ...]) -> Result:
     result: Result = native.call(partial(function, *args), how)
     return result

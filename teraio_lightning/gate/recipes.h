@@ -40,6 +40,18 @@ inline at::Tensor exchange_random_state(const at::Tensor& next = {}) {
   return state;
 }
 
+// The bytes that hold the settings which can change a kernel's result, such as TF32.
+inline std::string settings_bytes() {
+  at::Context& context = at::globalContext();
+  volatile float denormal = std::numeric_limits<float>::denorm_min();
+  auto backend = orders->device_kind == kCuda ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
+  int others[] = {at::get_num_threads(), int(c10::get_default_dtype_as_scalartype()), denormal * 3 == 0,
+                  int(context.float32Precision(backend, at::Float32Op::MATMUL)),
+                  int(context.float32Precision(backend, at::Float32Op::CONV))};
+  std::string bytes(reinterpret_cast<const char*>(&context), sizeof context);
+  return bytes.append(reinterpret_cast<const char*>(others), sizeof others);
+}
+
 // Whether code outside the gate's sight may be using the storage. Python learns only now that a loan has
 // ended.
 inline bool is_lent(Entry& entry) { return entry.loans && (wake("end_loans"), entry.loans); }
@@ -165,16 +177,9 @@ class Recipes {
     return true;
   }
 
-  // Python reads and numbers the settings that can change a kernel's result, such as TF32
-  // (runtime/settings.py). It is asked again only when the bytes that hold them are new.
+  // Python reads and numbers the settings (runtime/settings.py). It is asked again only when they are new.
   int64_t present_settings() {
-    at::Context& context = at::globalContext();
-    volatile float denormal = std::numeric_limits<float>::denorm_min();
-    auto backend = orders->device_kind == kCuda ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
-    int others[] = {at::get_num_threads(), int(c10::get_default_dtype_as_scalartype()), denormal * 3 == 0,
-                    int(context.float32Precision(backend, at::Float32Op::MATMUL))};
-    std::string bytes(reinterpret_cast<const char*>(&context), sizeof context);
-    bytes.append(reinterpret_cast<const char*>(others), sizeof others);
+    std::string bytes = settings_bytes();
     if (!known_settings.count(bytes)) known_settings.emplace(bytes, wake("read_settings"));
     return known_settings.at(bytes);
   }

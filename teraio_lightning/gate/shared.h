@@ -25,13 +25,15 @@ struct Record {
 struct Facts {
   const char* name;
   int64_t number, written;
-  bool builtin, library, shape_only, per_tensor, is_cast, copies, wakes, random, replayable;
+  bool builtin, library, collective, shape_only, per_tensor, is_cast, copies, wakes, random, replayable;
+
+  bool writes(size_t argument) const { return written >> std::min<size_t>(argument, 63) & 1; }
 };
 
 struct Orders {
   int64_t device_kind, device_index, simulated, min_size, slice_size, limit, plentiful, check_at, cache_limit;
   int64_t offloading, compacting, host_address, host_capacity, host_slab, host_ready;
-  int64_t recording, troubled, in_pool, measuring, casting, unverified;
+  int64_t recording, troubled, in_pool, measuring, casting, unverified, notes_effects;
 };
 
 struct Status {

@@ -80,6 +80,7 @@ class Facts(Structure):
     written: int  # a bit for each argument
     builtin: bool
     library: bool
+    collective: bool
     shape_only: bool
     per_tensor: bool
     is_cast: bool
@@ -115,6 +116,7 @@ class Orders(Structure):
     measuring: int  # copies and stalls are timed
     casting: int
     unverified: int  # see TO_HOST
+    notes_effects: int  # the script checkpoints; see effects.h
 
     _fields_ = _fields(__annotations__)
 

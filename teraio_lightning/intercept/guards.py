@@ -16,6 +16,7 @@ from teraio_lightning.gate.library import is_watching, locked, native, scoped
 from teraio_lightning.intercept.cudnn_attention import keeping_gradient_strides
 from teraio_lightning.intercept.dlpack import guarding_c_exports
 from teraio_lightning.intercept.pointers import Pointers
+from teraio_lightning.intercept.second_pass import UnseenWrites
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import storages_in
@@ -43,9 +44,10 @@ _OPERATORS_ONLY = ("torch.", "teraio_lightning.")  # their custom functions laun
 class Guards:
     """Each public method is the guard for the patch of its name, and receives the original function first."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, writes: UnseenWrites) -> None:
         self._executor, self._memory, self._registry = executor, executor.memory, executor.memory.registry
-        self._exclusively, self.pointers = executor.memory.exclusively, Pointers(executor)
+        self._exclusively, self.pointers = executor.memory.exclusively, Pointers(executor, writes)
+        self._writes = writes
         executor.handlers["pointer"] = self.pointers.for_cpp
         self._graphs = CompiledGraphs(executor.memory)
 
@@ -99,10 +101,12 @@ class Guards:
         return original(args[0].cpu(), *args[1:], **kwargs)
 
     def write(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        locked(self._writes.note, [args[0]] if isinstance(args[0], Storage) else storages_in(args[0]))
         return self._holding(args, partial(original, *args, **kwargs), writes=True)
 
     def replace_memory(self, original: Original, storage: Storage, *args: Any, **kwargs: Any) -> Any:
         """A resized storage gets room like any other. One that is shared stays in memory from then on."""
+        locked(self._writes.note, [storage])
         stays_movable = original.__name__ == "resize_" and bool(args and args[0])
         return self._exclusively(
             self._executor.replace_memory, storage, stays_movable, partial(original, storage, *args, **kwargs)
@@ -221,6 +225,8 @@ class Guards:
         self._executor.access(records, writes=True)
         self._memory.verify(wait=True)
         self._memory.pins.add(records, until)
+        for record in records:
+            self._writes.note_export(record.storage, until)
 
 
 def _if_watching(guard: Guard, original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -19,11 +19,12 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frames import package_of, while_running
 from teraio_lightning.gate.library import native
 from teraio_lightning.intercept.addresses import Address
+from teraio_lightning.intercept.second_pass import UnseenWrites
 from teraio_lightning.memory.names import Holder, Name
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.runtime.executor import Executor
-from teraio_lightning.torch_private import Storage, address_of, in_backward
+from teraio_lightning.torch_private import Storage, address_of, impl_of, in_backward
 
 _OPERATORS = 16  # a kernel is launched within this many operators of taking its pointers
 _POINTERS = 16  # and has at most this many large tensors, if they barely fit in the budget together
@@ -43,8 +44,8 @@ _FUSED_OPTIMIZERS = ("apex", "deepspeed", "transformer_engine", "colossalai", "f
 class Pointers:
     """Pins storages for raw pointers. Its callers hold the gate's lock."""
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._memory = executor, executor.memory
+    def __init__(self, executor: Executor, writes: UnseenWrites) -> None:
+        self._executor, self._memory, self._writes = executor, executor.memory, writes
         self._can_yield = not executor.memory.device.reads_host
         self._count = 0  # of the pointers so far
         self.returns = 0  # how often the main thread has come back from C++ to Python, when that was watched
@@ -58,6 +59,8 @@ class Pointers:
             caller = caller.f_back
         asking = str(caller.f_globals.get("__name__"))
         only_names = asking == _ONLY_NAMES_TENSORS or (owner is storage and asking.startswith(_ONLY_NAMES))
+        if not only_names:
+            self._writes.note_pointer(impl_of(storage))
         record = self._memory.registry.find(storage)
         if not (record and record.offloadable):
             if record and record.relied_on:
@@ -97,6 +100,7 @@ class Pointers:
         caller = sys._getframe()
         while caller.f_back and package_of(caller) == "teraio_lightning":
             caller = caller.f_back
+        self._writes.note_pointer(record.storage)
         over, is_old = self._lend(record, caller)
         returns = self.returns
         native.call_when_idle()

@@ -40,6 +40,7 @@ class Residency:
         self.read_failure: OffloadError | None = None
         self.on_death: list[Callable[[StorageRecord], None]] = []
         self.on_offloading: Callable[[], object] = tuple
+        self.shed: Callable[[], bool] = bool  # lets go of tensors that the script itself would compute again
         orders.host_address, orders.host_slab = store.host.memory.address, store.host.slab_size
         self.set_host_capacity(store.host.capacity)
         store.device.share_streams()
@@ -108,6 +109,10 @@ class Residency:
             native.evict_to_drive(record)
             self._end_write(record)
             return True
+        if to_host and not record.label and self.shed():  # which wears no drive, and needs none
+            del storage
+            self.collect()
+            return (record.size <= self._store.host.capacity and self.evict(record, to_host)) or True
         if not (self.writable and self._store.files):
             return False
         try:

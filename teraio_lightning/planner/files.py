@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,8 +18,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Machine, Plan
-from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
+from teraio_lightning.planner.variations import with_regions_kept
 from teraio_lightning.units import MIB, format_size
 
 VERSION = 1
@@ -37,6 +39,11 @@ class StoredPlan:
     measured: Measurement | None = None  # a step under that plan
     format: Literal["teraio-plan"] = "teraio-plan"
     version: int = VERSION
+
+    @cached_property
+    def followed(self) -> Trace:
+        """The trace that the plan's moves and recipes are for."""
+        return with_regions_kept(self.trace, self.plan.kept)
 
 
 class _Header(BaseModel):
@@ -73,7 +80,7 @@ class StoredTrace(BaseModel):
 
     def planned(self) -> StoredPlan:
         """With a plan for the machine that the file was made on."""
-        plan = make_plan(self.trace, self.plan.machine, recompute=bool(self.plan.recipes))
+        plan = plan_with_regions(self.trace, self.plan.machine, recompute=bool(self.plan.recipes))
         return StoredPlan(self.fingerprint, self.budget, self.trace, plan, self.measured)
 
 
@@ -117,6 +124,7 @@ def load_trace(path: Path) -> StoredTrace:
         stored = StoredTrace.model_validate_json(text)
         _check_numbers(stored)
         _check_trace(stored.trace)
+        _check_regions(stored.trace)
     except ValidationError as error:
         first = error.errors()[0]
         reason = " ".join([".".join(map(str, first["loc"])), first["msg"]]).strip()
@@ -166,3 +174,12 @@ def _check_trace(trace: Trace) -> None:
         named = op.inputs + op.outputs + op.writes
         if not _plausible(op.seconds) or not all(exists(slot, position) for slot in named):
             raise ValueError(f"operator {op.name!r} has an impossible time or tensor")
+
+
+def _check_regions(trace: Trace) -> None:
+    edges = [1, *(edge for region in trace.regions for edge in (region.start, region.stop)), len(trace.ops)]
+    slots = (slot for region in trace.regions for pair in region.twins for slot in pair)
+    if edges != sorted(edges) or not all(0 <= slot < len(trace.tensors) for slot in slots):
+        raise ValueError("its checkpointed regions lie outside its operators or tensors")
+    if trace.regions:
+        _check_trace(with_regions_kept(trace, {region.number for region in trace.regions}))

@@ -85,6 +85,9 @@ class Plan:
     prediction: Prediction
     bound_seconds: float  # no plan for this trace and machine is faster
     uncapped_seconds: float | None = None  # of a step, if sparing the drive made a difference
+    # The numbers of the regions that run only once. Moves and recipes are for the trace with those kept.
+    kept: tuple[int, ...] = ()
+    checkpointed_seconds: float | None = None  # of a step, if none of them were kept
 
     @property
     def best_share_of_ideal(self) -> float:

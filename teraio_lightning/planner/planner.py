@@ -43,7 +43,7 @@ _CLOSE_ENOUGH_WITH_RECIPES = 1.015  # each further try takes another program
 _WORTHWHILE = 1.02  # what recomputation must gain
 _AMPLE = 0.9  # of the host tier
 _NOTICEABLE = 1.005
-_NEXT_TO_NOTHING = 0.3e12 / SECONDS_A_DAY  # of writes, at which a consumer drive lasts ten years
+NEXT_TO_NOTHING = 0.3e12 / SECONDS_A_DAY  # of writes, at which a consumer drive lasts ten years
 USUAL_LOSS = 1.06  # a plan's seconds over its bound
 
 _Choices = tuple[Workload, dict[int, Recipe], dict[int, recomputation.Cost]]
@@ -154,30 +154,34 @@ class _Approach:
 
 
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:
+    """For the trace as it is. regions.py also considers leaving out the second passes of its checkpoints."""
     lifetimes = Lifetimes(trace)
-    excess = lifetimes.plain.peak_demand - machine.memory
-    if 0 < excess <= machine.host_memory * _AMPLE and machine.host_link >= machine.ssd_read:
-        # The drive's bytes would cross the same link, so it has nothing to add, and the programs halve.
-        return replace(
-            _plan(lifetimes, replace(machine, ssd_read=0, write_cap=None), recompute), machine=machine
-        )
+    if (in_ram := without_a_needless_drive(lifetimes, machine)) is not machine:
+        return replace(plan_for(lifetimes, in_ram, recompute), machine=machine)
     if plan := _plan_without_writes(lifetimes, machine, recompute):
         return plan
-    free = _plan(lifetimes, replace(machine, write_cap=None), recompute)
+    free = plan_for(lifetimes, replace(machine, write_cap=None), recompute)
     if sum(free.prediction.ssd_written.values()) <= free.prediction.seconds * (machine.write_cap or inf):
         return replace(free, machine=machine)
-    return replace(_plan(lifetimes, machine, recompute), uncapped_seconds=free.prediction.seconds)
+    return replace(plan_for(lifetimes, machine, recompute), uncapped_seconds=free.prediction.seconds)
+
+
+def without_a_needless_drive(lifetimes: Lifetimes, machine: Machine) -> Machine:
+    """Its bytes cross the host tier's link, so beside an ample tier it only doubles the programs."""
+    excess = lifetimes.plain.peak_demand - machine.memory
+    is_ample = 0 < excess <= machine.host_memory * _AMPLE and machine.host_link >= machine.ssd_read
+    return replace(machine, ssd_read=0, write_cap=None) if is_ample else machine
 
 
 def _plan_without_writes(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan | None:
     """None if that is too slow. Planning twice would take too long, so bounds stand for the fastest plan."""
     if machine.sparing <= 1 or not machine.ssd_read or lifetimes.plain.demand.max() <= machine.memory:
         return None
-    sparing = replace(machine, write_cap=min(_NEXT_TO_NOTHING, machine.write_cap or inf))
+    sparing = replace(machine, write_cap=min(NEXT_TO_NOTHING, machine.write_cap or inf))
     fastest, bound = (rough_seconds(lifetimes, each, recompute=recompute) for each in (machine, sparing))
     if not bound <= fastest * machine.sparing < inf:
         return None
-    plan = _plan(lifetimes, sparing, recompute)
+    plan = plan_for(lifetimes, sparing, recompute)
     if plan.prediction.seconds > fastest * machine.sparing * USUAL_LOSS:
         return None
     uncapped = plan.prediction.seconds * fastest / bound if bound > fastest * _NOTICEABLE else None
@@ -197,7 +201,8 @@ def _choices(lifetimes: Lifetimes, recompute: bool) -> _Choices:
     return _candidates[lifetimes]
 
 
-def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
+def plan_for(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
+    """For just this machine, with its cap on writes."""
     trace, workload = lifetimes.trace, lifetimes.plain
     if workload.demand.max() <= machine.memory:
         nothing = from_moves(workload, ())
@@ -216,7 +221,7 @@ def _plan(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> Plan:
         machine,
         to_moves(best.workload, best.schedule),
         best.recipes,
-        replace(best.outcome.prediction, ideal_seconds=trace.seconds, demand=workload.peak_demand),
+        replace(best.outcome.prediction, demand=workload.peak_demand),
         min(bound, best.seconds),
     )
 
@@ -253,9 +258,15 @@ def rough_seconds(
 def _bound(lifetimes: Lifetimes, machine: Machine, recompute: bool, more_batches: int = 0) -> float:
     known, key = _bounds.setdefault(lifetimes, {}), (machine, recompute, more_batches)
     if key not in known:
-        workload, _, costs = _choices(lifetimes, recompute)
-        known[key] = Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES).bound()
+        known[key] = rough_relaxation(lifetimes, machine, recompute, more_batches).bound()
     return known[key]
+
+
+def rough_relaxation(
+    lifetimes: Lifetimes, machine: Machine, recompute: bool, more_batches: int = 0
+) -> Relaxation:
+    workload, _, costs = _choices(lifetimes, recompute)
+    return Relaxation(workload, machine, costs, more_batches, _ROUGH_SAMPLES)
 
 
 def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tuple[list[_Approach], float]:

@@ -65,6 +65,13 @@ class _Decision(NamedTuple):
     columns: dict[int, list[int]]  # by fate
 
 
+class Bundle(NamedTuple):
+    """Periods that can only be recomputed all together: what one call of a checkpointed function saves."""
+
+    periods: list[int]
+    cost: Cost
+
+
 class Choice(NamedTuple):
     """A solution, rounded to whole tensors."""
 
@@ -85,7 +92,7 @@ class Relaxation:
     ) -> None:
         """`costs` has what recomputing takes, for the periods that allow it."""
         folding = self._folding = Folding(workload, more_batches)
-        self._whole, self._workload, self._machine = workload, folding.workload, machine
+        self.whole, self._workload, self._machine = workload, folding.workload, machine
         costs = costs or {}
         self._costs = {
             short: costs[index] for short, index in enumerate(folding.kept.tolist()) if index in costs
@@ -105,6 +112,7 @@ class Relaxation:
         self._host_rows: list[int] = []
         self._decisions: list[_Decision] = []
         self._homes: list[tuple[int, list[int]]] = []  # for frozen groups: the variable, a period of each
+        self._places: dict[int, tuple[_Span, int]] = {}  # each period's span, and the row of its group's size
         self._add_samples()
         for (frozen, spans, _), members in self._groups().items():
             self._add_group(frozen, spans, members)
@@ -117,7 +125,30 @@ class Relaxation:
         lost = self._program.objective() - _OVERRUN_PRICE * values[self._overrun] @ self._weights
         return float(self._folding.seconds + max(float(lost), 0.0) * self._seconds)
 
-    def choose(self, reserve: float, margin: float) -> Choice:
+    def add_alternative(self, bundles: list[Bundle]) -> int:
+        """Offers to recompute these, all to the same extent. Returns where that stands in a `solve`."""
+        program, sizes, kept = self._program, self.whole.periods.size, self._folding.kept
+        entries, total = Counter({program.row(upper=1): 1.0}), 0.0
+        for periods, cost in bundles:
+            dues = []
+            for index, short in zip(periods, np.searchsorted(kept, periods).tolist(), strict=True):
+                if short in self._places and kept[short] == index:
+                    (span, whole), size = self._places[short], sizes[index] / self._bytes
+                    entries.update(
+                        {
+                            row: size * value
+                            for row, value in (self._cover(span, RECOMPUTE) | {whole: 1}).items()
+                        }
+                    )
+                    dues.append(span.first + span.length)
+            if dues:
+                time, price = self._time_of(np.array(cost) / self._seconds, min(dues) % len(self._samples))
+                entries.update(time)
+                total += price
+        self._prices[column := program.column(entries, cost=total)] = _RECOMPUTE_PRICE * total
+        return column
+
+    def solve(self, reserve: float, margin: float) -> Floats:
         """The best solution when shares of memory and of the links' time are set aside.
 
         Tensors are whole, and a link that is planned to be always busy turns each pause into a stall.
@@ -134,14 +165,18 @@ class Relaxation:
             program.set_bounds(row, upper=max(host - spare, host * (1 - reserve)))
         for row, capacity in self._capacities.items():
             program.set_bounds(row, upper=capacity * (1 - margin))
-        values, length = program.solve(), len(self._workload.seconds)
+        return program.solve()
+
+    def choose(self, reserve: float, margin: float) -> Choice:
+        """Rounds what `solve` gives."""
+        values, length = self.solve(reserve, margin), len(self._workload.seconds)
         widths = np.diff(self._samples, prepend=self._samples[-1] - length)
         stalls = np.roll(np.repeat(values[self._stalls] * self._seconds / widths, widths), self._samples[-1])
         fates = np.append(self._round(values * self._bytes), STAY)[self._folding.period_of]
         impossible = fates == RECOMPUTE
         impossible[self._recomputable] = False
         fates[impossible] = STAY
-        return Choice(fates, self._whole.seconds + stalls[self._folding.position_of])
+        return Choice(fates, self.whole.seconds + stalls[self._folding.position_of])
 
     def _add_samples(self) -> None:
         program, machine, count = self._program, self._machine, len(self._samples)
@@ -277,6 +312,7 @@ class Relaxation:
         for position, span in enumerate(spans):
             periods = [indices[position] for indices in members]
             whole, columns = program.row(upper=total), {}
+            self._places.update(dict.fromkeys(periods, (span, whole)))
             add_flow = partial(self._add_flow, span, moves=len(members) / total, has_home=home is not None)
             for tier in self._rates:
                 rows = {whole: 1.0}
@@ -293,18 +329,22 @@ class Relaxation:
                     written[tier] = program.column({program.row(0, 0, dict.fromkeys(earlier, -1)): 1})
             if span.cost_class is not None:
                 cheapest = min(periods, key=lambda index: self._costs[index].seconds / sizes[index])
-                cost, launches = (
-                    np.array(self._costs[cheapest]) / sizes[cheapest] * self._bytes / self._seconds
+                entries, cost = self._time_of(
+                    np.array(self._costs[cheapest]) / sizes[cheapest] * self._bytes / self._seconds,
+                    (span.first + span.length) % len(self._samples),
                 )
-                due = (span.first + span.length) % len(self._samples)
-                entries = {row: value * cost for row, value in self._extra_time[due].items()}
-                entries[self._launch_row] += launches * self._weights[due]
-                cost *= self._weights[due]
                 columns[RECOMPUTE] = [
                     program.column(entries | self._cover(span, RECOMPUTE) | {whole: 1}, cost=cost)
                 ]
                 self._prices[columns[RECOMPUTE][0]] = _RECOMPUTE_PRICE * cost
             self._decisions.append(_Decision(periods, columns))
+
+    def _time_of(self, cost: Floats, due: int) -> tuple[dict[int, float], float]:
+        """The entries and the price of a `Cost`, in the program's units, that is spent before that sample."""
+        seconds, launches = cost.tolist()
+        entries = {row: value * seconds for row, value in self._extra_time[due].items()}
+        entries[self._launch_row] += launches * self._weights[due]
+        return entries, seconds * self._weights[due]
 
     def _add_flow(
         self, span: _Span, tier: int, rows: dict[int, float], *, writes: bool, moves: float, has_home: bool

@@ -68,7 +68,7 @@ def simulate(workload: Workload, machine: Machine, schedule: Schedule) -> Outcom
     pause = max(sum(traffic[0].values()) / (machine.write_cap or inf) - (run.now - origin), 0)
     prediction = Prediction(
         seconds=run.now - origin + pause,
-        ideal_seconds=workload.trace.seconds,
+        ideal_seconds=workload.trace.ideal_seconds,
         stall_seconds=sum(run.stalls) + pause,
         demand=workload.peak_demand,
         peak=max(max(run.memory), min(max(run.memory) + workload.dormant, machine.memory)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from teraio_lightning.planner.measurement import Measurement
-from teraio_lightning.planner.plan import Plan
+from teraio_lightning.planner.plan import UNMEASURED, Plan
 from teraio_lightning.planner.trace import Kind
 from teraio_lightning.planner.wear import describe_wear, terabytes_a_day
 from teraio_lightning.units import format_size
@@ -12,10 +12,16 @@ from teraio_lightning.units import format_size
 def summarise(plan: Plan, budget: int) -> list[str]:
     machine, expected = plan.machine, plan.prediction
     lines = [f"demand {format_size(expected.demand)}, budget {format_size(budget)}"]
+    speed = f"predicted {expected.share_of_ideal:.0%} of ideal speed ({expected.seconds:.2f} s a step)"
+    if plan.checkpointed_seconds:
+        lines.append(
+            f"{len(plan.kept)} checkpointed calls a batch run once instead of twice, which should be "
+            f"{plan.checkpointed_seconds / expected.seconds:.2f}x as fast"
+        )
     if not plan.moves and not plan.recipes:
-        return [*lines, "the step fits: nothing is offloaded, 100% of ideal speed"]
+        return [*lines, "the step fits: nothing is offloaded", speed]
     lines[0] += f" ({expected.demand / budget:.1f}x)"
-    if machine.ssd_read:
+    if machine.ssd_read > UNMEASURED:
         lines.append(_traffic(f"SSD reads per step, at {format_size(machine.ssd_read)}/s", expected.ssd_read))
         lines.append(
             _traffic(f"SSD writes per step, at {format_size(machine.ssd_write)}/s", expected.ssd_written)
@@ -31,11 +37,7 @@ def summarise(plan: Plan, budget: int) -> list[str]:
     if plan.uncapped_seconds:
         cause = "max_ssd_writes" if machine.write_cap else "sparing the drive"
         lines.append(f"{cause} costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed")
-    lines.append(
-        f"predicted {expected.share_of_ideal:.0%} of ideal speed ({expected.seconds:.2f} s a step); "
-        f"no plan exceeds {plan.best_share_of_ideal:.0%}"
-    )
-    return lines
+    return [*lines, f"{speed}; no plan exceeds {plan.best_share_of_ideal:.0%}"]
 
 
 def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:

@@ -36,6 +36,15 @@ class TensorRecord(NamedTuple):
     dies: int | None = None  # the last operator during which it is allocated
 
 
+class Region(NamedTuple):
+    """One call of a checkpointed function, whose second pass could be left out without changing a bit."""
+
+    number: int  # which of its batch's calls it is
+    start: int  # this and the next are the operators of its second pass
+    stop: int
+    twins: tuple[tuple[int, int], ...]  # each tensor that this gives to backward, and the first pass's like
+
+
 @dataclass(frozen=True)
 class Trace:
     """The operators of one step, and the storages that they use."""
@@ -45,6 +54,7 @@ class Trace:
     batch_starts: tuple[int, ...] = (0,)
     host_seconds: float = 0.0  # that the host takes to launch the step on a GPU, which it runs ahead of
     launch_seconds: float = 0.0  # of that, for a typical operator
+    regions: tuple[Region, ...] = ()  # in the order of their second passes
 
     @property
     def move_seconds(self) -> float:
@@ -59,3 +69,11 @@ class Trace:
     @property
     def seconds(self) -> float:
         return sum(op.seconds for op in self.ops)
+
+    @property
+    def ideal_seconds(self) -> float:
+        """Without the second passes of its regions."""
+        return self.seconds - sum(map(self.second_pass_seconds, self.regions))
+
+    def second_pass_seconds(self, region: Region) -> float:
+        return sum(op.seconds for op in self.ops[region.start : region.stop])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 
-from teraio_lightning.planner.trace import Op, Trace
+import numpy as np
+
+from teraio_lightning.planner.trace import Op, Region, TensorRecord, Trace
 
 
 def with_batches(trace: Trace, count: int) -> Trace:
@@ -26,6 +28,7 @@ def with_batches(trace: Trace, count: int) -> Trace:
     ops = list(trace.ops[:start])
     tensors = [tensor._replace(born=later(tensor.born), dies=later(tensor.dies)) for tensor in trace.tensors]
     own = {slot: t for slot, t in enumerate(trace.tensors) if t.born is not None and start <= t.born < stop}
+    regions = [region for region in trace.regions if region.start < start]
     for shift in range(0, extra * period, period):
         twin = {slot: len(tensors) + index for index, slot in enumerate(own)}
         for tensor in own.values():
@@ -34,6 +37,8 @@ def with_batches(trace: Trace, count: int) -> Trace:
         for op in trace.ops[start:stop]:
             inputs, outputs, writes = (tuple([twin.get(slot, slot) for slot in slots]) for slots in op[2:5])
             ops.append(op._replace(inputs=inputs, outputs=outputs, writes=writes))
+        regions += (_moved(region, shift, twin) for region in trace.regions if start <= region.start < stop)
+    regions += (_moved(region, extra * period, {}) for region in trace.regions if region.start >= start)
     repeats = range(start, start + extra * period, period)
     starts = (0, *repeats, *(position + extra * period for position in trace.batch_starts[1:]))
     return replace(
@@ -42,6 +47,59 @@ def with_batches(trace: Trace, count: int) -> Trace:
         tensors=tuple(tensors),
         batch_starts=starts,
         host_seconds=trace.host_seconds * (1 + extra * period / length),
+        regions=tuple(regions),
+    )
+
+
+def _moved(region: Region, shift: int, slots: dict[int, int]) -> Region:
+    twins = tuple((slots.get(second, second), slots.get(first, first)) for second, first in region.twins)
+    return Region(region.number, region.start + shift, region.stop + shift, twins)
+
+
+def with_regions_kept(trace: Trace, numbers: Collection[int]) -> Trace:
+    """Backward takes what those regions' first passes saved, and their second passes do not run.
+
+    Every tensor keeps its slot, so that a run can change between the two traces. Those of the second passes
+    have no size any more.
+    """
+    kept = [region for region in trace.regions if region.number in numbers]
+    if not kept:
+        return trace
+    length, twin = len(trace.ops), {second: first for region in kept for second, first in region.twins}
+    runs = np.ones(length, bool)
+    for region in kept:
+        runs[region.start : region.stop] = False
+    below = [0, *np.cumsum(runs).tolist()]  # how many operators are left before each position
+
+    def at_or_before(position: int) -> int:
+        return position // length * below[-1] + below[position % length + 1] - 1
+
+    tensors = list(trace.tensors)
+    for second, first in twin.items():
+        if (dies := tensors[first].dies) is not None:
+            tensors[first] = tensors[first]._replace(dies=max(dies, tensors[second].dies or 0))
+    for slot, (size, kind, name, movable, born, dies) in enumerate(tensors):
+        if born is not None and dies is not None:
+            remains = bool(runs[born])
+            life = at_or_before(born), at_or_before(dies if remains else born)
+            tensors[slot] = TensorRecord(size * remains, kind, name, movable and remains, *life)
+    ops = [
+        op._replace(
+            inputs=tuple(map(twin.get, op.inputs, op.inputs)),
+            writes=tuple(map(twin.get, op.writes, op.writes)),
+        )
+        if not twin.keys().isdisjoint(op.inputs + op.writes)
+        else op
+        for op in compress(trace.ops, runs)
+    ]
+    others = (region for region in trace.regions if region.number not in numbers)
+    return replace(
+        trace,
+        ops=tuple(ops),
+        tensors=tuple(tensors),
+        batch_starts=tuple(min(below[start], len(ops) - 1) for start in trace.batch_starts),
+        host_seconds=trace.host_seconds * len(ops) / length,
+        regions=tuple(r._replace(start=below[r.start], stop=below[r.stop]) for r in others),
     )
 
 

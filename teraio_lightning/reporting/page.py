@@ -59,7 +59,7 @@ def _largest(stored: StoredPlan) -> list[_Row]:
     for recipe in stored.plan.recipes:
         fates[recipe.tensor].add("is recomputed")
     groups: dict[tuple[int, str, str], Counter[str]] = defaultdict(Counter)
-    for slot, tensor in enumerate(stored.trace.tensors):
+    for slot, tensor in enumerate(stored.followed.tensors):
         groups[tensor.size, tensor.name, tensor.kind][" and ".join(sorted(fates.get(slot, ["stays"])))] += 1
     rows = []
     for key in heapq.nlargest(_LARGEST_SHOWN, groups, key=lambda key: key[0]):

@@ -17,7 +17,7 @@ class Timeline:
 
     def __init__(self, stored: StoredPlan) -> None:
         plan = stored.plan
-        self.trace = trace = stored.trace
+        self.trace = trace = stored.followed
         lifetimes = Lifetimes(trace)
         workload = lifetimes.workload(plan.recipes)
         outcome = simulate(workload, plan.machine, from_moves(workload, plan.moves))

@@ -42,6 +42,8 @@ class StepController:
             if training.plan:
                 self._memory.defragment_after_flushes()
             training.start_step()
+        self._step.audits, self._step.regions = training.recorder is not None, 0
+        self._step.kept = training.plan.kept if training.plan else ()
         if training.plan or not microbatch:
             self._start([training.recorder], training.prefetcher, index, last)
             return
@@ -56,6 +58,7 @@ class StepController:
     ) -> bool:
         """Returns whether the plan of the whole step was frozen."""
         self._end(self.training)
+        self._step.audits, self._step.kept = False, ()
         if self._microbatch and self._microbatch.recorder:
             self._microbatch.end_step(typical=not ends_step)
         if not ends_step:
@@ -83,6 +86,7 @@ class StepController:
         return phase.plan if phase.end_step() else None
 
     def stop(self) -> None:
+        self._step.audits, self._step.kept = False, ()
         self._record_with([])
         self._follow(None)
         self._memory.budget.split_always(True)

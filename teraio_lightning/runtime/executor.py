@@ -130,7 +130,7 @@ class Executor:
             stopwatch = Stopwatch(self._device, (self._host_nanoseconds - before) / 1e9)
         self._catch_up(is_traced)
         if is_traced and step.prefetcher and not call.flags & MATCHED:
-            step.prefetcher.find(call)
+            step.prefetcher.find(call, is_unexpected=step.is_off_plan)
         native.acquire(call.inputs, call.written, call.flags, call.exposes)
         for record in call.written if call.exposes else ():
             record.exposures += 1
@@ -161,6 +161,8 @@ class Executor:
                     op.name, call.inputs, call.outputs, written, replayable, self.step.is_updating(), stamps
                 )
                 recorder.note_workspace(call.workspace)
+            if self.step.audit:
+                self.step.audit.note(call)
             self._residency.collect(small_too=True)
             native.note_peak()
         memory.after_allocation()
@@ -193,9 +195,7 @@ class Executor:
 
     def _direct_access(self, inputs: Records, written: Records) -> Call:
         """For what is no operator to the gate, but is one to the trace."""
-        call = Call(
-            DIRECT_ACCESS, TRACED * native.trains() | SCOPED * native.pin_in_scope(0), inputs, written, []
-        )
+        call = Call(DIRECT_ACCESS, TRACED * native.trains() | SCOPED * native.in_scope(), inputs, written, [])
         call.arguments = (), {}
         return call
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from math import inf
 
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Plan
@@ -20,6 +21,8 @@ class Feedback:
         self._steps: deque[Measurement] = deque(maxlen=_STEPS)
         self._lost, self._patience = 0.0, _PATIENCE
         self._told: set[bool] = set()  # of steps that were slow, or were not
+        self._seconds_kept: float | None = None  # of a step that kept regions, once that has been given up
+        self._is_settled = False  # both ways have been measured
 
     def note(self, plan: Plan, step: Measurement) -> Measurement | None:
         """Returns a typical step once a few have run, and again if they turn slow."""
@@ -46,6 +49,34 @@ class Feedback:
         assert self._plan is not None
         self._lost, self._patience = 0.0, 2 * self._patience
         return _slow_links(self._plan, self._typical())
+
+    def compares(self, plan: Plan) -> bool:
+        """Whether the plan's steps are to be compared with those of the other way to treat checkpoints."""
+        return bool(plan.kept or self._seconds_kept) and not self._is_settled
+
+    def is_other_way_faster(self, growth: float) -> bool:
+        """Keeping regions is given up once steps are slower than the script's own way is predicted to be.
+
+        If that way then measures slower still, the prediction was at fault, and regions are kept for good.
+        `growth` is that of the activations since the trace. Attention's time grows with its square.
+        """
+        if not (plan := self._plan) or len(self._steps) < _STEPS or not self.compares(plan):
+            return False
+        if self._seconds_kept:
+            self._is_settled = True
+            return all(step.seconds > self._seconds_kept * _TOLERANCE for step in self._steps)
+        own, expected = plan.checkpointed_seconds or inf, plan.prediction
+        # Where lengths vary, the time that a step was busy tells how long it would have taken the other way.
+        scales = (
+            (step.seconds - step.stall_seconds) / (expected.seconds - expected.stall_seconds)
+            for step in self._steps
+        )
+        if all(
+            step.seconds > own * min(scale, growth**2)
+            for step, scale in zip(self._steps, scales, strict=True)
+        ):
+            self._seconds_kept = self._typical().seconds
+        return bool(self._seconds_kept)
 
     def _all_slow(self) -> bool:
         return all(self._plan and _is_slow(self._plan, step) for step in self._steps)

@@ -111,7 +111,7 @@ class Operator:
         """Fills in the gate's facts."""
         base = self.name.removeprefix("aten.").partition(".")[0]
         facts.written = sum({1 << min(position, 63) for position in self.written})
-        facts.builtin, facts.library = self.builtin, self.library
+        facts.builtin, facts.library, facts.collective = self.builtin, self.library, self.collective
         facts.shape_only, facts.per_tensor = self.shape_only, self.per_tensor
         facts.random, facts.replayable = self.random, self.replayable
         facts.is_cast = self.builtin and base == "_to_copy"

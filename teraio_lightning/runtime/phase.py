@@ -11,7 +11,7 @@ from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.planner.variations import with_largest_batch_throughout, with_sizes
+from teraio_lightning.planner.variations import with_largest_batch_throughout, with_regions_kept, with_sizes
 from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.recorder import Recorder, Recording
 
@@ -33,7 +33,7 @@ class Phase:
         self,
         memory: MemoryManager,
         new_recorder: Callable[[], Recorder],
-        make_plan: Callable[[Trace, str], Plan],
+        make_plan: Callable[..., Plan],
         name: str,
         *,
         wait_until_steady: bool = False,
@@ -46,12 +46,16 @@ class Phase:
         self.trace: Trace | None = None
         self.plan: Plan | None = None
         self.steps = 0
+        self._records: Sequence[StorageRecord | None] = ()  # of the trace's tensors, when the plan was made
         self._best: tuple[Recording, int] | None = None  # with its demand
         self._to_record = self._off_plan = self._shrunk = 0  # steps
         self._patience = _PATIENCE
         self._unplanned = self._demand = self._misses = 0  # in this step
         self._is_untried = False  # its trace was stored by another run
         self._is_provisional = False  # its trace is of a first step, and the next is recorded too
+        self._needs_audit = False  # its plan keeps regions, whose two passes this run has not compared yet
+        self.may_keep = wait_until_steady  # whether its plans may keep regions
+        self.was_recorded = False  # the last step, which made that slow
 
     @property
     def is_profiling(self) -> bool:
@@ -61,7 +65,8 @@ class Phase:
         self._unplanned = self._demand = self._misses = 0
         if self.recorder:
             self.recorder.stop()
-        self.recorder = self._new_recorder() if self.is_profiling or self._to_record else None
+        self.was_recorded = self.is_profiling or self._needs_audit or self._to_record > 0
+        self.recorder = self._new_recorder() if self.was_recorded else None
 
     def note_batch(self, unplanned_bytes: int, misses: int, demand: int) -> None:
         self._unplanned, self._misses = self._unplanned + unplanned_bytes, self._misses + misses
@@ -78,6 +83,9 @@ class Phase:
         off_plan = self._unplanned > self._memory.budget.total * _OFF_PLAN
         if recorder is None:
             return self._watch(off_plan)
+        if self._needs_audit:
+            self._needs_audit = False
+            return False
         recording, is_first = recorder.finish(), self.is_profiling
         if is_first:
             usable = not self._wait_until_steady or self.steps >= _MOST_UNSTEADY_STEPS
@@ -89,19 +97,24 @@ class Phase:
                 self._is_provisional = True
         else:
             self._to_record -= 1
-            if recording and recording.steady and (off_plan or self._shrunk):
+            if (
+                recording
+                and recording.steady
+                and (off_plan or self._shrunk or (self.plan and self.plan.kept))
+            ):
                 self._consider(recording)
         if self._best is None or self._to_record or not may_freeze:
             return False
         (trace, records, _), self._best, self._is_provisional = self._best[0], None, False
         reason = self._name if is_first else f"{self._name} again, since its operators or sizes have changed"
-        self.follow(trace, self._make_plan(trace, reason), records)
+        self.follow(trace, self._make_plan(trace, reason, keeps=self.may_keep), records)
         return True
 
     def follow(
         self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None], *, is_stored: bool = False
     ) -> None:
-        self.trace, self.plan, self._is_untried = trace, plan, is_stored
+        self.trace, self.plan, self._records, self._is_untried = trace, plan, records, is_stored
+        self._needs_audit, trace = is_stored and bool(plan.kept), with_regions_kept(trace, plan.kept)
         self._off_plan, self._shrunk = -1, 0  # the first step under a plan starts from another state
         # Without moves, a plan still tells what to evict if a longer batch comes.
         needed = plan.prediction.demand > self._memory.budget.plentiful
@@ -114,10 +127,16 @@ class Phase:
 
     def plan_again(self, cause: str) -> None:
         """From the same trace, with the largest sizes that its tensors have had since."""
-        assert self.trace is not None and self.prefetcher is not None
-        trace = with_sizes(self.trace, self.prefetcher.table.sizes.tolist())
-        records = self.prefetcher.matcher.records()[: len(trace.tensors)]
-        self.follow(trace, self._make_plan(trace, f"{self._name} again, {cause}"), records)
+        assert self.trace is not None
+        trace, records, growth = self.trace, self._records, self.growth()
+        if self.prefetcher:
+            # The second passes of kept regions have not run, so their tensors are taken to grow like the rest.
+            sizes = zip(self.prefetcher.table.sizes.tolist(), trace.tensors, strict=True)
+            trace = with_sizes(trace, [seen or int(tensor.size * growth) for seen, tensor in sizes])
+            records = self.prefetcher.matcher.records()
+        self.follow(
+            trace, self._make_plan(trace, f"{self._name} again, {cause}", keeps=self.may_keep), records
+        )
 
     def growth(self) -> float:
         """How many times as large as in the trace the step's activations have been."""

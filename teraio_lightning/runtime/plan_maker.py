@@ -19,7 +19,9 @@ from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.parallel import describe_choice, exchange_seconds, seconds_the_other_way
 from teraio_lightning.planner.plan import UNMEASURED, Machine, Plan
 from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.trace import Trace
+from teraio_lightning.planner.variations import with_regions_kept
 from teraio_lightning.units import MIB, round_up
 
 _PLANNER_MEMORY = 256 * MIB
@@ -33,21 +35,25 @@ class PlanMaker:
     ) -> None:
         self._memory, self._budget, self._log, self._sparing = memory, memory.budget, log, sparing
         self._recompute, self._write_cap = config.recompute, config.write_cap
+        self._overrides = config.override_checkpointing
         # What training has shown links to reach, by their fields in `Machine`.
         self.rates: dict[str, float] = {}
 
-    def plan(self, trace: Trace, reason: str, *, training: bool = True) -> Plan:
-        """`reason` follows "planning" in the log."""
-        memory, limit = self._memory, self._budget.limit
-        demand = Lifetimes(trace).plain.peak_demand
-        if demand <= limit:
-            # A model that fits must cause no traffic, not even to measure a drive.
-            return make_plan(trace, Machine(limit, UNMEASURED, UNMEASURED, memory.store.host.usable))
+    def plan(self, trace: Trace, reason: str, *, training: bool = True, keeps: bool = False) -> Plan:
+        """`reason` follows "planning" in the log. A plan that `keeps` may leave out regions' second passes."""
+        memory, limit, keeps = self._memory, self._budget.limit, keeps and self._overrides
+        planner = partial(
+            plan_with_regions if keeps else make_plan, trace, recompute=self._recompute and training
+        )
+        most = with_regions_kept(trace, [region.number for region in trace.regions] * keeps)
+        if Lifetimes(most).plain.peak_demand <= limit:
+            # A model that fits must cause no traffic, not even to measure a link.
+            return planner(Machine(limit, UNMEASURED, UNMEASURED, memory.store.host.usable))
         if training:
             sizes = np.sort([0, *(tensor.size for tensor in trace.tensors if tensor.movable)])
             self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
             memory.check_device()
-        machine = self._machine()
+        machine = self._machine(with_drive=Lifetimes(trace).plain.peak_demand > self._budget.limit)
         self._log(f"planning {reason} ({len(trace.ops):,} operators)")
         run_postponed()
         if memory.device.reads_host:  # the planner works in the memory that the budget is for
@@ -55,7 +61,7 @@ class PlanMaker:
             self._budget.limit_cache(0)
             memory.device.trim()
         memory.defragment()
-        start, plan = time.perf_counter(), make_plan(trace, machine, recompute=self._recompute and training)
+        start, plan = time.perf_counter(), planner(machine)
         share = plan.prediction.share_of_ideal
         self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
         return plan
@@ -68,12 +74,15 @@ class PlanMaker:
         exchange = exchange_seconds(trace, ranks, machine.host_link, sharded=sharded)
         return describe_choice(ranks, plan.prediction.seconds + exchange, other, sharded=sharded)
 
-    def _machine(self) -> Machine:
+    def _machine(self, *, with_drive: bool = True) -> Machine:
+        """A job that fits as it is written leaves the drive unmeasured, and unused."""
         store = self._memory.store
         machine = Machine(
             self._budget.limit, 0, 0, store.host.usable, UNMEASURED, self._write_cap, sparing=self._sparing
         )
-        if store.files:
+        if store.files and not with_drive:
+            machine = replace(machine, ssd_read=UNMEASURED, ssd_write=UNMEASURED)
+        elif store.files:
             drive = store.share_of_speed()
             machine = replace(machine, ssd_read=drive.read, ssd_write=drive.write, ssd_duplex=drive.duplex)
         if machine.host_memory:

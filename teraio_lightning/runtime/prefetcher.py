@@ -44,11 +44,14 @@ class Prefetcher:
         if not self.matcher.start_batch(index, last=last) or resumed:
             self._catch_up()
 
-    def find(self, call: Call) -> None:
-        """Finds the step's place again, at an operator that the gate did not expect."""
+    def find(self, call: Call, *, is_unexpected: bool) -> None:
+        """Finds the step's place again, at an operator that the gate did not expect.
+
+        One that `is_unexpected` has none, although it may look like an earlier operator.
+        """
         matcher, cursor = self.matcher, self.matcher.cursor
         native.start_evictions()
-        if (position := matcher.find(call.op.name, call.inputs)) < 0:
+        if (position := matcher.find("" if is_unexpected else call.op.name, call.inputs)) < 0:
             self._memory.counters.misses += 1
             return
         if position != cursor:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import NamedTuple
 
 from teraio_lightning.gate.shared import DEAD
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
-from teraio_lightning.planner.trace import WORKSPACE, Op, TensorRecord, Trace
+from teraio_lightning.planner.trace import WORKSPACE, Op, Region, TensorRecord, Trace
+from teraio_lightning.runtime.audit import SecondPass
 from teraio_lightning.runtime.timer import OperatorTimer, Stamps
 
 
@@ -39,6 +40,12 @@ class Recorder:
         self._ops: list[Op] = []
         self._workspaces: dict[int, int] = {}
         self._batch_starts: list[int] = []
+        self._second_passes: list[tuple[SecondPass, int, int]] = []  # with the operators of each
+
+    @property
+    def position(self) -> int:
+        """Of the next operator."""
+        return len(self._ops)
 
     def start_batch(self) -> None:
         self._batch_starts.append(len(self._ops))
@@ -70,6 +77,11 @@ class Recorder:
         """What the last operator allocated and freed again."""
         if size:
             self._workspaces[len(self._ops) - 1] = size
+
+    def note_second_pass(self, second: SecondPass, start: int) -> None:
+        """It has just ended, and could have been left out."""
+        if 0 < start < self.position:
+            self._second_passes.append((second, start, self.position))
 
     def stop(self) -> None:
         self._residency.collect(small_too=True)
@@ -120,8 +132,25 @@ class Recorder:
             tensors.append(TensorRecord(size, "activations", WORKSPACE, False, position, position))
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
         launches = self._timer.launches
-        trace = Trace(tuple(ops), tuple(tensors), starts, sum(launches), median(launches or [0.0]))
+        regions = tuple(self._regions(ops, tensors, index))
+        trace = Trace(tuple(ops), tuple(tensors), starts, sum(launches), median(launches or [0.0]), regions)
         return Recording(trace, [records[slot] for slot in kept], steady=not grown)
+
+    def _regions(self, ops: list[Op], tensors: list[TensorRecord], index: dict[int, int]) -> Iterator[Region]:
+        """Those whose second pass gives later operators nothing but what the first pass also made."""
+        last_use = (
+            {slot: at for at, op in enumerate(ops) for slot in op.inputs} if self._second_passes else {}
+        )
+        reach = 0
+        for second, start, stop in self._second_passes:
+            made = {slot for op in ops[start:stop] for slot in op.outputs}
+            pairs = ([index.get(self._slots.get(record, -1)) for record in pair] for pair in second.twins)
+            twins = {later: first for later, first in pairs if later in made and first is not None}
+            outlast = {slot for slot in made if last_use.get(slot, 0) >= stop}
+            is_in_step = all((tensors[first].born or 0) < start for first in twins.values())
+            if start >= reach and is_in_step and outlast <= twins.keys() and not second.site.differs:
+                reach = stop
+                yield Region(second.number, start, stop, tuple(twins.items()))
 
     def _slots_of(self, records: list[StorageRecord]) -> tuple[int, ...]:
         slots = self._slots

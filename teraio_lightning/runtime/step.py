@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from teraio_lightning.memory.shortage import BatchSize
+from teraio_lightning.runtime.audit import Audit
 from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.recorder import Recorder
 
 
-@dataclass(slots=True)
+@dataclass
 class RunningStep:
-    """What `StepController` and `Updates` tell the executor."""
+    """What `StepController`, `Updates` and `Checkpoints` tell the executor."""
 
     recorders: list[Recorder] = field(default_factory=list)
     prefetcher: Prefetcher | None = None
+    audits: bool = False  # whether checkpointed regions are, since the training step is recorded
+    kept: Collection[int] = ()  # the numbers of those that the plan keeps
+    regions: int = 0  # that have begun in this batch
+    audit: Audit | None = None  # while a pass of an audited one is running
+    is_off_plan: bool = False  # the second pass of a region is running, which the plan has kept
     batch: BatchSize | None = None  # None between batches
     # Errors and signals wait while this is true, so that no checkpoint holds half an optimizer step.
     is_updating: Callable[[], bool] = bool

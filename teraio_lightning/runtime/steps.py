@@ -210,9 +210,19 @@ class Steps:
     def _learn_from(self, step: Measurement) -> bool:
         """Returns whether that gave a new plan."""
         training = self._training
-        if training.is_profiling or not (training.plan and (training.plan.moves or training.plan.recipes)):
+        plan = training.plan
+        if training.was_recorded or not (
+            plan and (plan.moves or plan.recipes or self._feedback.compares(plan))
+        ):
             return False
-        self._explain(self._feedback.note(training.plan, step))
+        self._explain(self._feedback.note(plan, step))
+        if self._feedback.is_other_way_faster(training.growth()):
+            training.may_keep = not plan.kept
+            way = "with" if plan.kept else "without"
+            training.plan_again(
+                f"{way} the second passes of its checkpoints, since steps were slower than that"
+            )
+            return True
         if (rates := self._feedback.take_rates()) is None or not (rates or training.growth() > 1):
             return False
         self._planner.rates |= rates
@@ -236,7 +246,7 @@ class Steps:
             self._log("the stored plan is for another model, batch or setting, and will be replaced.")
             return
         trace = stored.trace
-        plan = self._planner.plan(trace, "the stored trace")
+        plan = self._planner.plan(trace, "the stored trace", keeps=True)
         if self._write_limit.refuses(plan):  # the code may have changed since, perhaps on teraio's advice
             self._log("the stored trace would write too much to the drive, so the step is profiled again.")
             return

@@ -8,9 +8,9 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
-from teraio_lightning.planner.planner import USUAL_LOSS, rough_seconds
+from teraio_lightning.planner.planner import USUAL_LOSS
+from teraio_lightning.planner.regions import rough_seconds_with_regions
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.tools.estimation.job import Job
 from teraio_lightning.tools.estimation.tracing import DISTINCT_BATCHES
@@ -160,5 +160,5 @@ class Adviser:
 
     def _seconds(self, job: Job, machine: Machine, trace: Trace | None = None) -> float:
         trace, more = job.shortened(trace or job.trace)
-        bound = rough_seconds(Lifetimes(trace), machine, recompute=self._recompute, more_batches=more)
+        bound = rough_seconds_with_regions(trace, machine, recompute=self._recompute, more_batches=more)
         return bound + job.exchange_seconds(trace, machine.host_link)

@@ -28,7 +28,7 @@ from teraio_lightning.config import (
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.files import StoredPlan, StoredTrace, is_plan_file, load_trace
 from teraio_lightning.planner.plan import Machine
-from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.variations import with_batches
 from teraio_lightning.planner.wear import ENDURANCE, SPARING, SPARING_UNDER_ALLOWANCE, terabytes_a_day
 from teraio_lightning.reporting.timeline import Timeline
@@ -285,12 +285,16 @@ def _simulate(job: Job, machine: Machine, recompute: bool) -> tuple[StoredPlan, 
         width = len(job.trace.ops) // len(job.trace.batch_starts)
         bar.update()
         trace = with_batches(job.trace, min(job.batches, max(_MOST_OPERATORS // width, _FEWEST_BATCHES)))
-        plan = make_plan(trace, machine, recompute=recompute)
+        plan = plan_with_regions(trace, machine, recompute=recompute)
     stored, count = StoredPlan("estimate", job.budget, trace, plan), len(trace.batch_starts)
-    totals = np.array([plan.prediction.seconds, trace.seconds, sum(plan.prediction.ssd_written.values())])
+    totals = np.array(
+        [plan.prediction.seconds, trace.ideal_seconds, sum(plan.prediction.ssd_written.values())]
+    )
     if job.batches > count > 1:
-        timeline, edges = Timeline(stored), list(trace.batch_starts[count // 2 :][:2])
+        timeline, edges = Timeline(stored), list(stored.followed.batch_starts[count // 2 :][:2])
         (start, end), ideal = timeline.starts[edges], np.ptp(timeline.ideal_starts[edges])
+        twice = (region for region in stored.followed.regions if edges[0] <= region.start < edges[1])
+        ideal -= sum(map(stored.followed.second_pass_seconds, twice))
         written = sum(
             span.size for span in timeline.spans if span.track == "SSD write" and start <= span.start < end
         )

@@ -18,6 +18,7 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.blocks import repeated_blocks
 from teraio_lightning.gate.library import locked
 from teraio_lightning.gate.shared import LAST_BATCH, MORE_BATCHES, NO_REUSE
+from teraio_lightning.intercept.checkpoints import Checkpoints
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.budget import slice_for
 from teraio_lightning.planner.parallel import with_state_scaled
@@ -50,6 +51,7 @@ def trace_module(
         updates = Updates(lambda _: recording.label(module.trainer), lambda _: None)
         executor.step.is_updating = updates.is_updating
         stack.enter_context(updates.installed())
+        stack.enter_context(Checkpoints(executor).installed())
         Trainer(
             accelerator="cpu",
             devices=1,
@@ -99,6 +101,7 @@ class _Recording(Callback):
                 label = partial(self.label, trainer)
                 recorder = locked(partial(Recorder, self._executor.memory, label, distributed=False))
                 self._executor.record_with([recorder])
+        step.audits, step.regions = bool(step.recorders), 0
         for recorder in step.recorders:
             recorder.start_batch()
         more_batches = trainer.current_epoch > 0 and batch_idx + 1 < self._batches
@@ -120,7 +123,7 @@ def _sharded(trace: Trace, module: LightningModule, devices: int) -> Trace:
     trace = with_state_scaled(trace, 1 / devices)
     block = max((sum(p.nbytes for p in block.parameters()) for block in repeated_blocks(module)), default=0)
     gathered = TensorRecord(block * _GATHERED_BLOCKS, "activations", "gathered blocks", movable=False)
-    return replace(trace, tensors=(*trace.tensors, gathered))
+    return replace(trace, tensors=(*trace.tensors, gathered), regions=())  # those that gather run twice
 
 
 @contextmanager
