@@ -24,9 +24,11 @@ inline double host_seconds() {  // on the clock of Python's `perf_counter`
 struct Stamp {
   std::optional<c10::Event> event;
   double seconds = 0;
+  int64_t written = kNever;  // at the end of a download that has been queued: `Status.host_written`
 };
 
-enum Track { kUpload, kDownload, kCompute };  // also the order of the streams, which side streams follow
+// The first three are also the order of the streams, which side streams follow. `kCompute` has the stalls.
+enum Track { kUpload, kDownload, kCompute, kCompaction };
 
 class Link {
  public:
@@ -90,9 +92,13 @@ class Link {
   // under a plan, downloads are queued only as fast as the link carries them: each operator allows those
   // bytes that its time is worth. One that is waited for goes ahead of the others that are still held back.
   void allow_downloads(int64_t bytes) {
+    carried_ = bytes < kNever ? status->host_written + std::min<int64_t>(credit_ + bytes, 0) : 0;
     credit_ = std::min<int64_t>(credit_, 0) + bytes;
     for (; !held_.empty() && credit_ > 0; held_.pop_front()) queue(held_.front(), kDownload);
   }
+
+  // Whether that download should be over when the device gets here, so that waiting for it costs nothing.
+  bool is_carried(const Stamp& end) const { return end.written <= carried_; }
 
   // Within the device, on the main stream, and ahead of whatever any stream is given afterwards.
   void copy_within(c10::StorageImpl* target, c10::StorageImpl* source) {
@@ -113,11 +119,11 @@ class Link {
 
   // Stalls are timed on the device, which may have work left while the host waits, or wait without the host.
   template <class Wait>
-  void stall(Wait&& wait) {
-    RECORD_USER_SCOPE("teraio: stall");
+  void stall(Wait&& wait, Track track = kCompute) {
+    RECORD_USER_SCOPE(track == kCompute ? "teraio: stall" : "teraio: compaction");
     auto first = orders->measuring ? stamp(kCompute) : nullptr;
     wait();
-    if (first) spans_.push_back({kCompute, 0, first, stamp(kCompute)});
+    if (first) spans_.push_back({track, 0, first, stamp(kCompute)});
   }
 
   // Waits for the main stream. Returns the track, size, start and end of each span that has ended by then.
@@ -185,7 +191,7 @@ class Link {
       }
     }
     (track == kUpload ? status->host_read : status->host_written) += size;
-    credit_ -= track == kDownload ? size : 0;
+    if (track == kDownload) credit_ -= size, last->written = status->host_written;
     stamp(track, last);
     if (first) spans_.push_back({track, size, first, last});
   }
@@ -207,6 +213,7 @@ class Link {
   std::vector<Span> spans_;
   std::deque<Copy> held_;
   int64_t credit_ = kNever;  // the bytes that may be downloaded before the next operator
+  int64_t carried_ = 0;      // how much of `Status.host_written` the link has had time for
 };
 
 inline Link& link = *new Link;

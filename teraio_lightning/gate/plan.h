@@ -86,7 +86,7 @@ class Plan {
       for (int64_t at = expected.first_eviction; at < expected.first_eviction + expected.evictions; ++at)
         evict(bound_[table_->evictions[at].slot], at, status->base);
     }
-    if (!postponed_.empty())
+    if (!postponed_.empty() && status->now % 4 == 0)  // each look at a pin may wake Python
       for (auto& [entry, index, base] : std::exchange(postponed_, {})) evict(entry.get(), index, base);
   }
 

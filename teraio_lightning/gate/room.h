@@ -40,7 +40,7 @@ inline bool free_until(bool (*done)(int64_t), int64_t size, bool may_wait) {
     if (done(size) || (registry.sweep(which), done(size))) return true;
   if (residency.is_drive_busy()) wake("poll");
   while (!done(size))
-    if (!residency.free_one() && !(may_wait && residency.wait_for_download())) return false;
+    if (!residency.free_one() && !residency.wait_for_download(may_wait)) return false;
   return true;
 }
 
@@ -80,20 +80,26 @@ inline void clear(int64_t start, int64_t stop, const Refs& entries) {
   for (const Ref& entry : entries) residency.wait(*entry), residency.free(*entry);
 }
 
-// Sees to it that the main stream's pool has `size` bytes in one piece, if it can.
-// A caller that `can_wait` clears a range only by copies, since evicting would undo other prefetches.
-inline bool make_contiguous(int64_t size, bool can_wait) {
-  constexpr double kCheap = 8;  // bytes copied on the device, for each byte that is wanted
-  if (free_until(is_contiguous, size, false)) return true;
-  RECORD_USER_SCOPE("teraio: compaction");
-  if (unexplained_bytes()) wake("map_the_pool");
-  if (is_contiguous(size)) return true;
+// False if there is no range of `size` bytes that costs less to clear than copying `most` bytes.
+inline bool clear_the_cheapest(int64_t size, double most) {
   std::vector<Record*> records;
-  int64_t stop = pool.choose(block_size(size), can_wait ? size * kCheap : kNever, records);
+  int64_t stop = pool.choose(block_size(size), most, records);
   Refs entries;
   for (Record* record : records) entries.push_back(static_cast<Entry*>(record)->ref());
-  clear(stop - block_size(size), stop, entries);
-  return is_contiguous(size);
+  if (stop) link.stall([&] { clear(stop - block_size(size), stop, entries); }, kCompaction);
+  return stop;
+}
+
+// Sees to it that the main stream's pool has `size` bytes in one piece, if it can: by a few copies, else by
+// waiting for what is leaving anyway, and only then by evicting more. A caller that `can_wait` only copies.
+inline bool make_contiguous(int64_t size, bool can_wait) {
+  constexpr double kCheap = 8;  // bytes copied on the device, for each byte that is wanted
+  do {
+    if (free_until(is_contiguous, size, false)) return true;
+    if (unexplained_bytes()) wake("map_the_pool");
+    if (is_contiguous(size) || clear_the_cheapest(size, size * kCheap) || can_wait) return is_contiguous(size);
+  } while (residency.wait_for_download(true));
+  return clear_the_cheapest(size, kNever) && is_contiguous(size);
 }
 
 inline bool is_check_due(int64_t size) { return status->ever_allocated + size > orders->check_at; }

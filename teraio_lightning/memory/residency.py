@@ -21,11 +21,11 @@ from teraio_lightning.memory.checksum import checksum, has_checksum
 from teraio_lightning.memory.host_copies import HostCopies
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.registry import StorageRegistry
-from teraio_lightning.planner.measurement import STALL
+from teraio_lightning.planner.measurement import COMPACTION, STALL
 from teraio_lightning.torch_private import Storage, impl_of, storage_at, storage_if_alive
 from teraio_lightning.units import format_size
 
-_TRACKS = ("host read", "host write", STALL)  # `Track` in gate/link.h
+_TRACKS = ("host read", "host write", STALL, COMPACTION)  # `Track` in gate/link.h
 
 
 class Residency:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from teraio_lightning.planner.plan import Machine
 
-STALL = "stall"
+STALL, COMPACTION = "stall", "compaction"
 LINK_FIELDS = {
     "SSD read": "ssd_read",
     "SSD write": "ssd_write",

@@ -17,6 +17,7 @@ from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.runtime.call import Call
 from teraio_lightning.runtime.matcher import LOOKAHEAD, TraceMatcher
+from teraio_lightning.runtime.operators import DIRECT_ACCESS
 from teraio_lightning.runtime.table import NOWHERE, Table
 
 _UNPLANNED_LEAD = 1 / 16  # of a batch: how early a storage that left outside the plan is fetched
@@ -52,7 +53,8 @@ class Prefetcher:
         matcher, cursor = self.matcher, self.matcher.cursor
         native.start_evictions()
         if (position := matcher.find("" if is_unexpected else call.op.name, call.inputs)) < 0:
-            self._memory.counters.misses += 1
+            # Taking a pointer shows in a trace only where the storage had to be made ready for that.
+            self._memory.counters.misses += call.op is not DIRECT_ACCESS
             return
         if position != cursor:
             matcher.move_to(position)
