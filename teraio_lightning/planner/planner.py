@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from math import inf
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -34,7 +35,7 @@ _ROUNDINGS = (
     *((0.065, 0.05, 0.1), (0.2, 0.0, 0.0), (0.0, 0.0, 0.05)),
 )
 # Likewise: those two while recipes are chosen, and the share that recipes which need each other may fill.
-_RECOMPUTINGS = ((0.1, 0.15, 1.0), (0.1, 0.0, 0.2), (0.1, 0.3, 1.0))
+_RECOMPUTINGS = ((0.1, 0.15, 1.0), (0.08, 0.0, 0.2), (0.1, 0.3, 1.0))
 _SIMULATED_OPS = 120_000  # long steps get fewer tries, and vary less between them
 _OPS_A_PROGRAM = 25_000  # could be simulated in the time that solving a large one takes
 _ROUGH_SAMPLES = 96
@@ -121,7 +122,8 @@ class _Approach:
                 [self._recipes[index] for index in cheapest_first], int(largest_group * machine.memory)
             )
             search = self._roundings(workload, recipes)
-            yield (first := next(search))
+            # A second rounding takes a fraction of the time that choosing the recipes did.
+            yield (first := min(islice(search, 2), key=lambda candidate: candidate.cost(machine)))
             searches.append((first.seconds, search))
             if not chosen:
                 break
@@ -280,3 +282,12 @@ def _approaches(lifetimes: Lifetimes, machine: Machine, recompute: bool) -> tupl
     if recomputing.bound * _NOTICEABLE < offloading.bound:
         return [offloading, recomputing], recomputing.bound
     return [offloading], offloading.bound
+
+
+def predicted_on(machine: Machine, trace: Trace, plan: Plan) -> Plan:
+    """The same moves and recipes on a machine with other links. `trace` is the one that they are for."""
+    workload = Lifetimes(trace).workload(plan.recipes)
+    expected = simulate(workload, machine, from_moves(workload, plan.moves)).prediction
+    unchanged = {"ideal_seconds": plan.prediction.ideal_seconds, "demand": plan.prediction.demand}
+    bound = min(plan.bound_seconds, expected.seconds)
+    return replace(plan, machine=machine, prediction=replace(expected, **unchanged), bound_seconds=bound)

@@ -45,6 +45,7 @@ WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 0.03, 5e-4, 1e-4
 _RECOMPUTE_PRICE = 2e-3
 _COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
 _LEAST_OVERRUN = 1e-3  # that is no rounding error, in hundredths of the memory
+_MOST_ROUNDED_UP = 0.5  # likewise. A large tensor may be wanted in part since only that much is back in time
 _OVERRUN_PRICE = 1e3  # of exceeding memory where one operator alone does
 
 
@@ -405,7 +406,7 @@ class Relaxation:
                     # Writes under a cap are rounded down, and all else to the nearest.
                     rounding = 1 if kind == (SSD, False) and self._machine.write_cap else 2
                     for index in free:
-                        if sizes[index] <= rounding * wanted:
+                        if sizes[index] <= min(rounding * wanted, wanted + _MOST_ROUNDED_UP * self._bytes):
                             taken.append(index)
                             wanted -= sizes[index]
                     free, carried[kind] = taken, wanted

@@ -18,13 +18,16 @@ from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.parallel import describe_choice, exchange_seconds, seconds_the_other_way
 from teraio_lightning.planner.plan import UNMEASURED, Machine, Plan
-from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.planner import make_plan, predicted_on
 from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_regions_kept
 from teraio_lightning.units import MIB, round_up
 
 _PLANNER_MEMORY = 256 * MIB
+# Where lengths vary, a plan counts on this much of the host link. A longer batch moves more than the plan
+# does, and a shorter one has less time for the same weights.
+_SHARE_OF_LINK = 0.85
 
 
 class PlanMaker:
@@ -38,6 +41,7 @@ class PlanMaker:
         self._overrides = config.override_checkpointing
         # What training has shown links to reach, by their fields in `Machine`.
         self.rates: dict[str, float] = {}
+        self.lengths_vary = False
 
     def plan(self, trace: Trace, reason: str, *, training: bool = True, keeps: bool = False) -> Plan:
         """`reason` follows "planning" in the log. A plan that `keeps` may leave out regions' second passes."""
@@ -61,7 +65,12 @@ class PlanMaker:
             self._budget.limit_cache(0)
             memory.device.trim()
         memory.defragment()
-        start, plan = time.perf_counter(), planner(machine)
+        start = time.perf_counter()
+        if self.lengths_vary and machine.host_memory:
+            plan = planner(replace(machine, host_link=machine.host_link * _SHARE_OF_LINK))
+            plan = predicted_on(machine, with_regions_kept(trace, plan.kept), plan)
+        else:
+            plan = planner(machine)
         share = plan.prediction.share_of_ideal
         self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
         return plan

@@ -79,6 +79,7 @@ class Steps:
         self.is_trial = False  # the run ends after a few steps, and is to show what the job is like today
         self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
         self._measured: Measurement | None = None
+        self._first_size: BatchSize | None = None
         self._stopped = self._has_announced = False
 
     def start_microbatch(
@@ -99,7 +100,8 @@ class Steps:
         cached one is used.
         """
         self._index, self._window, self.has_updated = 0 if first else self._index, window, False
-        self._executor.step.batch = size
+        self._executor.step.batch, self._first_size = size, self._first_size or size
+        self._planner.lengths_vary |= size != self._first_size
         if not self.plan_file.fingerprint:
             self.plan_file.reads_cache &= not wants_profile
             self._follow_stored_plan(leaves, (precision, window, clips, self._world_size))
