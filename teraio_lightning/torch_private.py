@@ -96,12 +96,15 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     return []
 
 
+_impl_under: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 def impls_under(tensors: list[torch.Tensor]) -> list[int]:
     """`impl_of` for the storages of all their parts. It makes no Python object for an ordinary tensor's."""
-    found = []
+    found: list[int] = []
     for tensor in tensors:
         is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and has_storage(tensor)
-        found += map(torch._C._storage_address, (tensor,) if is_ordinary else parts_of(tensor))
+        found += map(_impl_under, (tensor,) if is_ordinary else parts_of(tensor))
     return found
 
 

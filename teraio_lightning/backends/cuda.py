@@ -167,6 +167,10 @@ class CudaDevice(Device):
     def is_copying(self) -> bool:
         return not (self._uploads.query() and self._downloads.query())
 
+    def is_idle(self) -> bool:
+        torch.cuda.set_device(self._index)
+        return all(stream.query() for stream in list(self._streams.values()))
+
     def has_passed(self, stamp: Any) -> bool:
         return bool(stamp.query())
 

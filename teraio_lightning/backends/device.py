@@ -72,6 +72,10 @@ class Device(ABC):
     def is_copying(self) -> bool:
         return False
 
+    def is_idle(self) -> bool:
+        """Whether it has done all that training has given it. Any thread may ask."""
+        return False
+
     def has_passed(self, stamp: Any) -> bool:
         return True
 

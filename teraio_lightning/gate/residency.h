@@ -110,7 +110,8 @@ class Residency {
   // Waits for the copy to the host tier that will end first. False if there is none, or none for free.
   bool wait_for_download(bool may_stall) {
     auto first = std::ranges::find_if(evicting_, [](Entry* entry) { return bool(entry->arrival); });
-    return first != evicting_.end() && (may_stall || link.is_carried(*(*first)->arrival)) && (wait(**first), true);
+    return first != evicting_.end() && (may_stall || link.is_carried(*(*first)->arrival)) &&
+           (wait(**first), true);
   }
 
   bool is_drive_busy() const { return with_the_drive_; }

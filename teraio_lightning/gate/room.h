@@ -97,7 +97,8 @@ inline bool make_contiguous(int64_t size, bool can_wait) {
   do {
     if (free_until(is_contiguous, size, false)) return true;
     if (int64_t more = unexplained_bytes(); more < 0 || more > thread.freed_by_kernel) wake("map_the_pool");
-    if (is_contiguous(size) || clear_the_cheapest(size, size * kCheap) || can_wait) return is_contiguous(size);
+    if (is_contiguous(size) || clear_the_cheapest(size, size * kCheap) || can_wait)
+      return is_contiguous(size);
   } while (residency.wait_for_download(true));
   return clear_the_cheapest(size, kNever) && is_contiguous(size);
 }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
+from itertools import chain
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -16,16 +17,56 @@ _DEEPEST, _LONGEST = 4, 16  # the search for modules goes through so many wrappe
 _BOOKKEEPING = frozenset(vars(Module())) - {"training"}
 
 
-class ModuleState:
-    """Owns a snapshot of the modules that a function and its arguments lead to.
+class _Snapshot:
+    """Of some modules and all below them. Making one is slow, and telling whether it still holds is quick.
 
     It keeps no attribute alive. One might lead back here through autograd's graph, and never be collected.
     """
 
-    def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
+    def __init__(self, roots: list[Module]) -> None:
+        self.modules = list({id(module): module for root in roots for module in root.modules()}.values())
+        self.tensors = [
+            t for m in self.modules for some in members_of(m)[1:] for t in some.values() if t is not None
+        ]
+        values = [value for m in self.modules for name, value in vars(m).items() if name not in _BOOKKEEPING]
+        self.tokens = [*map(id, self.modules), *map(id, self.tensors), *map(_token, values)]
+        self._views: list[Iterable[object]] = [
+            some.values() for m in self.modules for some in (vars(m), *members_of(m))
+        ]
+        self._views += filter(None, map(_settings_in, values))
+        self._identities = self._read()
+
+    def holds(self) -> bool:
+        """Its tokens keep the numbers alive, so a new one cannot have an old one's identity."""
+        return self._read() == self._identities
+
+    def _read(self) -> list[int]:
+        return list(map(id, chain.from_iterable(self._views)))
+
+
+class Snapshots:
+    """Owns those of this batch and the last, which as a rule still hold."""
+
+    def __init__(self) -> None:
+        self._recent, self._older = dict[object, _Snapshot](), dict[object, _Snapshot]()
+
+    def start_batch(self) -> None:
+        self._recent, self._older = {}, self._recent
+
+    def of(self, roots: list[Module]) -> _Snapshot:
+        known = self._recent.get(key := tuple(map(id, roots))) or self._older.get(key)
+        self._recent[key] = known if known and known.holds() else _Snapshot(roots)
+        return self._recent[key]
+
+
+class ModuleState:
+    """Owns what the modules that a function and its arguments lead to were like, when it had run."""
+
+    def __init__(self, function: Any, arguments: Iterable[Any], snapshots: Snapshots) -> None:
         self._roots, self._cells, self._codes = list[Module](), list[Any](), list[CodeType]()
         self._search((function, *arguments), _DEEPEST)
         self.site = (type(function), *self._codes, *map(type, self._roots))  # the same for alike blocks
+        self._snapshots = snapshots
         self._tokens, self.storages = self._read()
 
     def has_changed(self) -> bool:
@@ -33,7 +74,8 @@ class ModuleState:
 
     def buffers(self) -> list[Tensor]:
         """With the tensors that are plain attributes."""
-        values = (v for m in self._modules() for v in (*m.buffers(recurse=False), *vars(m).values()))
+        modules = self._snapshots.of(self._roots).modules
+        values = (value for m in modules for value in (*m.buffers(recurse=False), *vars(m).values()))
         return [value for value in values if isinstance(value, Tensor)]
 
     def _search(self, values: Iterable[Any], depth: int) -> None:
@@ -51,22 +93,11 @@ class ModuleState:
             elif type(value) in (list, tuple) and len(value) <= _LONGEST:
                 self._search(value, depth - 1)
 
-    def _modules(self) -> list[Module]:
-        """`Module.modules` would take several times as long."""
-        modules, seen = list(self._roots), {id(None), *map(id, self._roots)}
-        for module in modules:
-            for child in members_of(module)[0].values():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-        return modules
-
-    def _read(self) -> tuple[list[object], list[int]]:
-        modules = self._modules()
-        tensors = [t for m in modules for some in members_of(m)[1:] for t in some.values() if t is not None]
-        values = [value for m in modules for name, value in vars(m).items() if name not in _BOOKKEEPING]
-        values += map(_content, self._cells)
-        return [*map(id, modules), *map(id, tensors), *map(_token, values)], impls_under(tensors)
+    def _read(self) -> tuple[object, list[int]]:
+        snapshot = self._snapshots.of(self._roots)
+        return (snapshot.tokens, [_token(_content(cell)) for cell in self._cells]), impls_under(
+            snapshot.tensors
+        )
 
 
 def _content(cell: Any) -> Any:
@@ -76,17 +107,16 @@ def _content(cell: Any) -> Any:
         return None
 
 
+def _settings_in(value: Any) -> Collection[object]:
+    """The items of a short container of names or scales, as PEFT has for its adapters. Otherwise none."""
+    if type(value) not in (list, tuple, dict) or len(value) > _LONGEST:
+        return ()
+    items: Collection[object] = value.values() if type(value) is dict else value
+    return items if all(type(item) in (str, float) for item in items) else ()
+
+
 def _token(value: Any) -> object:
-    """Stands for a value in a snapshot. Names do not count, since a LightningModule notes its running hook."""
-    kind = type(value)
-    if kind is bool or kind is int or kind is float:
+    """Stands for a value. A name does not count, since a LightningModule notes which hook is running."""
+    if type(value) in (bool, int, float):
         return value
-    if value is None or kind is str:
-        return None
-    if (
-        kind in (list, tuple, dict) and len(value) <= _LONGEST
-    ):  # as PEFT has for its adapters and their scales
-        items = tuple(value.values() if kind is dict else value)
-        if items and all(type(item) in (str, float) for item in items):
-            return items
-    return id(value)
+    return None if value is None or type(value) is str else tuple(_settings_in(value)) or id(value)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from teraio_lightning.gate.library import locked, native, unseen
-from teraio_lightning.intercept.module_state import ModuleState
+from teraio_lightning.intercept.module_state import ModuleState, Snapshots
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.torch_private import CheckpointCall, Storage, impl_of
 
@@ -65,7 +65,7 @@ class FirstPass:
         self._is_repeatable = False
 
     @contextmanager
-    def watching(self, call: CheckpointCall) -> Iterator[None]:
+    def watching(self, call: CheckpointCall, snapshots: Snapshots) -> Iterator[None]:
         self._settings, drawn = native.hash_settings(), self._random_states(call)
         self._at_start = self._at_last_save = native.count_writes()
         try:
@@ -73,7 +73,7 @@ class FirstPass:
             yield
         finally:
             older = native.end_region()
-        self.state = ModuleState(call.function, call.arguments)
+        self.state = ModuleState(call.function, call.arguments, snapshots)
         self._read = older + self.state.storages
         self._is_repeatable = call.is_plain and 0 not in older and drawn == self._random_states(call)
 
@@ -99,7 +99,7 @@ class FirstPass:
     def _random_states(self, call: CheckpointCall) -> list[object]:
         """Of the default generators that a second pass would not put back."""
         _, key, *position = np.random.get_state()
-        states = [random.getstate(), bytes(key), position]  # type: ignore[arg-type]
+        states: list[object] = [random.getstate(), bytes(key), position]  # type: ignore[arg-type]
         if not call.restores_cpu:
             states.append(unseen(lambda: bytes(torch.get_rng_state().numpy())))
         if self._device.type == "cuda" and self._device.index not in call.restored_devices:

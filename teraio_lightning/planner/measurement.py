@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from teraio_lightning.planner.plan import Machine
 
-STALL, COMPACTION = "stall", "compaction"
+STALL, COMPACTION, IDLE = "stall", "compaction", "idle"  # in the last, a GPU has nothing queued
 LINK_FIELDS = {
     "SSD read": "ssd_read",
     "SSD write": "ssd_write",
@@ -20,7 +20,7 @@ _TOLERANCE = 1.1
 class Span(NamedTuple):
     """A time during which a link moved bytes, or training waited."""
 
-    track: str  # one of the simulator's links, or STALL
+    track: str  # one of the simulator's links, or one of those three
     start: float  # seconds into the step
     end: float
     size: int
@@ -43,6 +43,7 @@ class Measurement:
     ooms: int = 0  # requests that the CUDA allocator refused
     cache_flushes: int = 0  # times that it waited for the device to give its free blocks back
     seconds_before: float = 0.0  # since the last step ended: generation, evaluation and loading data
+    processor_seconds: float = 0.0  # of all the process's threads
 
     def rate(self, track: str) -> float | None:
         """Bytes a second while the link was in use. None if it never was."""
@@ -58,10 +59,18 @@ class Measurement:
             if rate * _TOLERANCE < getattr(machine, field)
         }
 
-    def seconds_waiting_for_the_drive(self) -> float:
-        """The stalls during which it was at work."""
-        drive = "SSD read", "SSD write"
-        return max(self._covered(STALL) + self._covered(*drive) - self._covered(STALL, *drive), 0)
+    def losses(self) -> dict[str, float]:
+        """The seconds in which the device did none of the step's own work, by their measured cause."""
+        drive, covered = ("SSD read", "SSD write"), self._covered
+        compacting, held_up = covered(COMPACTION), covered(COMPACTION, STALL)
+        # The stalls outside compaction during which the drive was at work
+        on_drive = held_up - compacting - covered(COMPACTION, STALL, *drive) + covered(COMPACTION, *drive)
+        return {
+            "waiting for the drive": on_drive,
+            "waiting for the host link": held_up - compacting - on_drive,
+            "compaction": compacting,
+            "the host": covered(COMPACTION, STALL, IDLE) - held_up,
+        }
 
     def _covered(self, *tracks: str) -> float:
         seconds = reach = 0.0

@@ -42,17 +42,18 @@ def summarise(plan: Plan, budget: int) -> list[str]:
 
 def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
     """Where a measured step's time went."""
-    expected, drive = plan.prediction, step.seconds_waiting_for_the_drive()
-    busy = step.seconds - step.stall_seconds
+    expected, losses = plan.prediction, step.losses()
+    if not plan.machine.host_memory:  # so the rest is the pause that keeps to the cap on writes
+        losses["waiting for the drive"] += losses.pop("waiting for the host link")
+    # Kernels are not timed in a planned step, so these two are the profile's.
+    busy = max(step.seconds - sum(losses.values()), 0)
     scale = min(busy / (expected.ideal_seconds + expected.recompute_seconds), 1)
-    parts = {
-        "kernels": expected.ideal_seconds * scale,
-        "recomputation": expected.recompute_seconds * scale,
-        "waiting for the drive": drive if plan.machine.host_memory else step.stall_seconds,
-        "waiting for the host link": step.stall_seconds - drive if plan.machine.host_memory else 0,
-    }
-    parts["the host"] = step.seconds - sum(parts.values())
+    parts = {"kernels": expected.ideal_seconds * scale, "recomputation": expected.recompute_seconds * scale}
+    parts |= losses
+    parts["unexplained"] = step.seconds - sum(parts.values())
     headline = f"measured {step.seconds:.2f} s a step, predicted {expected.seconds:.2f} s"
+    if plan.checkpointed_seconds:
+        headline += f" ({plan.checkpointed_seconds:.2f} s if all checkpointed calls ran twice)"
     period = step.seconds + step.seconds_before
     if step.seconds_before > step.seconds / 20:
         headline += f"; {period:.2f} s with the generation, evaluation and data loading between steps"

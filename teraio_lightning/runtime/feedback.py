@@ -31,12 +31,21 @@ class Feedback:
             self._steps.clear()
             return None
         self._steps.append(step)
-        if _is_slow(plan, step):
-            self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
+        self._lost += max(step.stall_seconds - plan.prediction.stall_seconds, 0)
         if len(self._steps) < _STEPS or self._told & {True, slow := self._all_slow()}:
             return None
         self._told.add(slow)
         return self._typical()
+
+    def may_tell_of_the_next(self, plan: Plan) -> bool:
+        """Whether the step that is about to run under that plan may be the one that `note` returns."""
+        has_been_slow = bool(self._steps) and _is_slow(plan, self._steps[-1])
+        return plan is self._plan and (not self._told or (has_been_slow and True not in self._told))
+
+    @property
+    def steps(self) -> int:
+        """Under the present plan, without its first, and up to a few."""
+        return len(self._steps)
 
     def untold(self) -> Measurement | None:
         """For a run that ends before that."""
@@ -44,17 +53,17 @@ class Feedback:
 
     def take_rates(self) -> dict[str, float] | None:
         """What slow links reach, if any are. None until planning again is worth its time."""
-        if len(self._steps) < _STEPS or self._lost < self._patience or not self._all_slow():
+        if len(self._steps) < _STEPS or self._lost < self._patience:
             return None
         assert self._plan is not None
         self._lost, self._patience = 0.0, 2 * self._patience
-        return _slow_links(self._plan, self._typical())
+        return _slow_links(self._plan, self._typical()) if self._all_slow() else {}
 
     def compares(self, plan: Plan) -> bool:
         """Whether the plan's steps are to be compared with those of the other way to treat checkpoints."""
         return bool(plan.kept or self._seconds_kept) and not self._is_settled
 
-    def is_other_way_faster(self, growth: float) -> bool:
+    def is_other_way_faster(self, growth: float, *, lengths_vary: bool) -> bool:
         """Keeping regions is given up once steps are slower than the script's own way is predicted to be.
 
         If that way then measures slower still, the prediction was at fault, and regions are kept for good.
@@ -66,15 +75,13 @@ class Feedback:
             self._is_settled = True
             return all(step.seconds > self._seconds_kept * _TOLERANCE for step in self._steps)
         own, expected = plan.checkpointed_seconds or inf, plan.prediction
-        # Where lengths vary, the time that a step was busy tells how long it would have taken the other way.
-        scales = (
-            (step.seconds - step.stall_seconds) / (expected.seconds - expected.stall_seconds)
-            for step in self._steps
-        )
-        if all(
-            step.seconds > own * min(scale, growth**2)
-            for step, scale in zip(self._steps, scales, strict=True)
-        ):
+
+        def scale(step: Measurement) -> float:
+            """The time that a step was busy tells how its length compares with the trace's."""
+            busy = (step.seconds - step.stall_seconds) / (expected.seconds - expected.stall_seconds)
+            return min(busy, growth**2) if lengths_vary else growth**2
+
+        if all(step.seconds > own * scale(step) for step in self._steps):
             self._seconds_kept = self._typical().seconds
         return bool(self._seconds_kept)
 

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from math import inf
+from threading import Event, Thread
 
 from teraio_lightning.backends.cuda_allocator import AllocatorStats
+from teraio_lightning.backends.workers import Jobs, start_worker
 from teraio_lightning.gate.library import native
 from teraio_lightning.memory.manager import MemoryManager
-from teraio_lightning.planner.measurement import STALL, Measurement, Span
+from teraio_lightning.planner.measurement import IDLE, STALL, Measurement, Span
 
 _SHORTEST_STALL = 2e-5  # two stamps are that far apart with nothing between them
+_LOOK_SECONDS = 0.002
 
 
 class Meter:
@@ -20,18 +24,35 @@ class Meter:
         self._store, self._counters, self._budget = memory.store, memory.counters, memory.budget
         self._residency = memory.residency
         self._start, self._before = time.perf_counter(), self._totals()
-        self._last_end = inf
+        self._last_end, self._processor = inf, 0.0
+        self._watching: tuple[Event, Thread] | None = None  # what ends that thread, and the thread
+        self._idle: list[tuple[str, float, float, int]] = []
 
-    def start(self) -> None:
-        self._start, self._before = time.perf_counter(), self._totals()
+    def start(self, *, in_detail: bool) -> None:
+        """Telling `in_detail` when a GPU stands idle takes a thread, and a little of the host's time."""
+        self.stop_watching()
+        if in_detail and self._store.device.runs_ahead:
+            self._watching = Event(), start_worker("meter", jobs := Jobs())
+            jobs.put(partial(self._watch, self._watching[0]))
+            jobs.put(None)
+        self._start, self._before, self._processor = time.perf_counter(), self._totals(), time.process_time()
         self._counters.peak = max(self._counters.peak, self._budget.peak)
         native.reset_peak()
         self._store.threads.log = []
         self._residency.start_measuring()
 
+    def stop_watching(self) -> None:
+        watching, self._watching, self._idle = self._watching, None, []
+        if watching:
+            watching[0].set()
+            watching[1].join()
+
     def stop(self) -> Measurement:
+        processor_seconds = time.process_time() - self._processor  # before waiting, which spins
         log, self._store.threads.log = self._store.threads.log or [], None
-        for track, start, end, size in self._residency.stop_measuring():
+        idle = list(self._idle)
+        self.stop_watching()
+        for track, start, end, size in (*self._residency.stop_measuring(), *idle):
             if end - start > _SHORTEST_STALL or track != STALL:
                 log.append((track, max(start, self._start), max(end, self._start), size))
         totals = self._totals()
@@ -56,7 +77,16 @@ class Meter:
             ooms=ooms,
             cache_flushes=flushes,
             seconds_before=before,
+            processor_seconds=processor_seconds,
         )
+
+    def _watch(self, is_over: Event) -> None:
+        """Each look stands for the time since the one before."""
+        last = time.perf_counter()
+        while not is_over.wait(_LOOK_SECONDS):
+            start, last = last, time.perf_counter()
+            if self._store.device.is_idle():
+                self._idle.append((IDLE, start, last, 0))
 
     def _totals(self) -> tuple[int, ...]:
         allocator = self._store.device.allocator

@@ -14,6 +14,7 @@ from teraio_lightning.planner.trace import Trace
 from teraio_lightning.planner.variations import with_largest_batch_throughout, with_regions_kept, with_sizes
 from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.recorder import Recorder, Recording
+from teraio_lightning.runtime.timer import Launch, with_faster_host
 
 _MOST_UNSTEADY_STEPS = 3
 _PATIENCE = 3  # steps off the plan before recording again; doubles each time, so replanning cannot thrash
@@ -23,6 +24,7 @@ _OTHER_OPERATORS = 0.01  # of the trace's, that the plan did not expect in one s
 _STALE = 0.25  # likewise, in the first step under a stored trace
 _GROWN = 1.5  # times its traced size: beyond that, a tensor's operators are timed again
 _LESS_MEMORY, _MORE_MEMORY = 0.98, 1.06  # times what the plan was made for
+_FASTER, _FASTER_SECONDS = 0.05, 0.05  # a host that shortens the step by less is not worth another plan
 _SHRUNK, _SHRUNK_STEPS = 0.75, 8  # this share of the planned demand, for this many steps running
 
 
@@ -46,6 +48,7 @@ class Phase:
         self.trace: Trace | None = None
         self.plan: Plan | None = None
         self.steps = 0
+        self._launches: Sequence[Launch] = ()  # of the trace, until the host's own speed has been measured
         self._records: Sequence[StorageRecord | None] = ()  # of the trace's tensors, when the plan was made
         self._best: tuple[Recording, int] | None = None  # with its demand
         self._to_record = self._off_plan = self._shrunk = 0  # steps
@@ -105,7 +108,7 @@ class Phase:
                 self._consider(recording)
         if self._best is None or self._to_record or not may_freeze:
             return False
-        (trace, records, _), self._best, self._is_provisional = self._best[0], None, False
+        (trace, records, _, self._launches), self._best, self._is_provisional = self._best[0], None, False
         reason = self._name if is_first else f"{self._name} again, since its operators or sizes have changed"
         self.follow(trace, self._make_plan(trace, reason, keeps=self.may_keep), records)
         return True
@@ -137,6 +140,25 @@ class Phase:
         self.follow(
             trace, self._make_plan(trace, f"{self._name} again, {cause}", keeps=self.may_keep), records
         )
+
+    def correct_the_hosts_speed(self, processor_seconds: float) -> bool:
+        """Recording slows the host, and a plan that takes it for slow counts on overlap that it does not get.
+
+        A planned step's processor time is at least the host's. Returns whether that gave a new plan.
+        """
+        launches, self._launches = self._launches, ()
+        if not (launches and self.trace and self.plan):
+            return False
+        followed, plan = with_regions_kept(self.trace, self.plan.kept), self.plan
+        expected = Lifetimes(followed).workload(plan.recipes).host_seconds.sum()
+        if (scale := processor_seconds / (expected + len(plan.moves) * followed.move_seconds)) >= 1:
+            return False
+        faster = with_faster_host(self.trace, launches, scale)
+        if self.trace.seconds - faster.seconds < max(_FASTER * self.trace.seconds, _FASTER_SECONDS):
+            return False
+        self.trace = faster
+        self.plan_again("for the host's measured speed")
+        return True
 
     def growth(self) -> float:
         """How many times as large as in the trace the step's activations have been."""

@@ -12,7 +12,7 @@ from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.planner.trace import WORKSPACE, Op, Region, TensorRecord, Trace
 from teraio_lightning.runtime.audit import SecondPass
-from teraio_lightning.runtime.timer import OperatorTimer, Stamps
+from teraio_lightning.runtime.timer import Launch, OperatorTimer, Stamps
 
 
 class Recording(NamedTuple):
@@ -21,6 +21,7 @@ class Recording(NamedTuple):
     trace: Trace
     records: list[StorageRecord]  # what each of the trace's tensors is, or last was
     steady: bool  # the step left behind no more than it found, so the next will look the same
+    launches: list[Launch]
 
 
 class Recorder:
@@ -131,10 +132,10 @@ class Recorder:
         for position, size in self._workspaces.items():
             tensors.append(TensorRecord(size, "activations", WORKSPACE, False, position, position))
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
-        launches = self._timer.launches
+        launches = [launch.host_seconds for launch in self._timer.launches]
         regions = tuple(self._regions(ops, tensors, index))
         trace = Trace(tuple(ops), tuple(tensors), starts, sum(launches), median(launches or [0.0]), regions)
-        return Recording(trace, [records[slot] for slot in kept], steady=not grown)
+        return Recording(trace, [records[slot] for slot in kept], not grown, self._timer.launches)
 
     def _regions(self, ops: list[Op], tensors: list[TensorRecord], index: dict[int, int]) -> Iterator[Region]:
         """Those whose second pass gives later operators nothing but what the first pass also made."""

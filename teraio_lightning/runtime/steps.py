@@ -27,6 +27,7 @@ from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.write_limit import WriteLimit
 
 _LONGEST_STEP = 1024  # batches; ends the trace of a loop that never steps its optimizers
+_GROWN = 1.01  # times the activations that the plan was made for
 _LONG_STALLS = 15.0  # seconds in a profiled step, which are worth making a plan that lasts one step
 
 
@@ -106,7 +107,8 @@ class Steps:
             self.plan_file.reads_cache &= not wants_profile
             self._follow_stored_plan(leaves, (precision, window, clips, self._world_size))
         if self._index == 0:
-            self._meter.start()
+            plan = self._training.plan
+            self._meter.start(in_detail=plan is not None and self._feedback.may_tell_of_the_next(plan))
             self._write_limit.start_step()
             is_news = self._training.is_profiling and (self._training.steps + 1).bit_count() == 1
             if is_news and torch.is_grad_enabled():  # without gradients this may turn out to be inference
@@ -157,6 +159,7 @@ class Steps:
 
     def stop(self) -> None:
         self._controller.stop()
+        self._meter.stop_watching()
         self._executor.step.batch = None
         self._executor.reuse_casts(NO_REUSE)
         stopped, self._stopped = self._stopped, True
@@ -218,14 +221,16 @@ class Steps:
         ):
             return False
         self._explain(self._feedback.note(plan, step))
-        if self._feedback.is_other_way_faster(training.growth()):
+        if self._feedback.steps and training.correct_the_hosts_speed(step.processor_seconds):
+            return True
+        if self._feedback.is_other_way_faster(training.growth(), lengths_vary=self._planner.lengths_vary):
             training.may_keep = not plan.kept
             way = "with" if plan.kept else "without"
             training.plan_again(
                 f"{way} the second passes of its checkpoints, since steps were slower than that"
             )
             return True
-        if (rates := self._feedback.take_rates()) is None or not (rates or training.growth() > 1):
+        if (rates := self._feedback.take_rates()) is None or not (rates or training.growth() > _GROWN):
             return False
         self._planner.rates |= rates
         training.plan_again("for the measured rates" if rates else "for the longest batch so far")

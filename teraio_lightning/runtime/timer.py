@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import gc
 from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
 
 from teraio_lightning.backends import Device
-from teraio_lightning.planner.trace import LAUNCH_QUEUE
+from teraio_lightning.planner.trace import LAUNCH_QUEUE, Trace
 
 # Between operators a rank may be waiting for another, which is not compute.
 _LONGEST_SHARED_GAP = 1e-3
@@ -52,8 +54,35 @@ class Stopwatch:
         return Stamps(self._arrival, self._runs, self._host_gap, synchronised, self._behind_copies)
 
 
+class Launch(NamedTuple):
+    """One operator, as a host that runs ahead of its device sees it."""
+
+    host_seconds: float
+    device_seconds: float
+    synchronises: bool
+
+
+def waits_for_the_host(launches: Iterable[Launch], scale: float = 1.0) -> Iterator[float]:
+    """How long the device stands idle before each operator, if the host takes `scale` times as long."""
+    launched, finished = 0.0, deque([0.0], LAUNCH_QUEUE)
+    for host_seconds, device_seconds, synchronises in launches:
+        launched = max(launched + host_seconds * scale, finished[0])
+        yield (wait := max(launched - finished[-1], 0))
+        finished.append(finished[-1] + wait + device_seconds)
+        launched = finished[-1] if synchronises else launched
+
+
+def with_faster_host(trace: Trace, launches: Sequence[Launch], scale: float) -> Trace:
+    """`launches` are those that the trace was timed by."""
+    waits = zip(trace.ops, waits_for_the_host(launches), waits_for_the_host(launches, scale), strict=True)
+    ops = tuple(op._replace(seconds=max(op.seconds - old + new, _SHORTEST_OP)) for op, old, new in waits)
+    return replace(
+        trace, ops=ops, host_seconds=trace.host_seconds * scale, launch_seconds=trace.launch_seconds * scale
+    )
+
+
 class OperatorTimer:
-    """Owns the stamps that have not been read yet, and a model of the host running ahead of the device.
+    """Owns the stamps that have not been read yet.
 
     An operator's time includes the gap after it, in which kernels that are no operators may run.
 
@@ -67,9 +96,7 @@ class OperatorTimer:
         self._unread: deque[tuple[Stamps, bool, float]] = deque()
         self._paused = True
         self._seconds: list[float] = []
-        self.launches: list[float] = []  # the host's seconds for each operator, if it runs ahead
-        self._launched = 0.0
-        self._finished = deque([0.0], LAUNCH_QUEUE)
+        self.launches: list[Launch] = []  # if the host runs ahead
         self._collections = _full_collections()
 
     def pause(self) -> None:
@@ -86,7 +113,8 @@ class OperatorTimer:
     def finish(self) -> list[float]:
         while self._unread:
             self._read_one()
-        return self._seconds
+        waits = waits_for_the_host(self.launches)
+        return [seconds + next(waits, 0) for seconds in self._seconds]
 
     def _read_one(self) -> None:
         between, (stamps, counts, collected) = self._device.seconds_between, self._unread.popleft()
@@ -98,11 +126,7 @@ class OperatorTimer:
             seconds += self._gap(between(stamps.runs[-1][1], following.arrival) - collected - collected_next)
         if self._device.runs_ahead:
             gap = self._gap(stamps.host_gap - collected) if counts else 0.0
-            self.launches.append(gap + _LAUNCH_SECONDS)
-            self._launched = max(self._launched + self.launches[-1], self._finished[0])
-            seconds += max(self._launched - self._finished[-1], 0)
-            self._finished.append(self._finished[-1] + seconds)
-            self._launched = self._finished[-1] if stamps.synchronised else self._launched
+            self.launches.append(Launch(gap + _LAUNCH_SECONDS, seconds, stamps.synchronised))
         self._seconds.append(seconds)
 
     def _gap(self, seconds: float) -> float:
