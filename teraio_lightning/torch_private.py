@@ -6,7 +6,7 @@ import ctypes
 import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import partial, update_wrapper
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -312,6 +312,22 @@ def saved_tensors_hooks_on_top() -> Any:
 
 
 CHECKPOINT_HAS_IMPL = hasattr(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator_impl")
+
+
+@contextmanager
+def quick_pack_hook(frame: Generator[None, None, None]) -> Iterator[Callable[[torch.Tensor], object]]:
+    """A checkpoint's own, without the `no_grad` that takes most of its time. `frame` is as for the next."""
+    state, (pack, _) = frame.gi_frame.f_locals["new_frame"], saved_tensors_hooks_on_top()  # type: ignore[attr-defined]
+    describe, state.metadata_fn = state.metadata_fn, None
+
+    def quick(tensor: torch.Tensor) -> object:
+        state.x_metadatas.append(describe(tensor))
+        return pack(tensor)
+
+    try:
+        yield update_wrapper(quick, pack) if describe else pack
+    finally:
+        state.metadata_fn = describe
 
 
 class CheckpointCall(NamedTuple):

@@ -38,6 +38,7 @@ from teraio_lightning.torch_private import (
     in_backward,
     is_faking,
     never_compile,
+    quick_pack_hook,
     saved_tensors_hooks_on_top,
     storage_of,
     tensor_count,
@@ -114,17 +115,17 @@ class _Region(ABC):
         self._is_given_up = False
 
     def around(self, frame: Frame) -> Frame:
-        with contextmanager(lambda: frame)():
-            self._pack_as_stock, self._unpack_as_stock = saved_tensors_hooks_on_top()
+        with contextmanager(lambda: frame)(), quick_pack_hook(frame) as pack_as_stock:
+            _, self._unpack_as_stock = saved_tensors_hooks_on_top()
 
             def pack(tensor: Tensor) -> _Saved:
-                saved = _Saved(self._pack_as_stock(tensor), None if self._is_given_up else self._hold(tensor))
+                saved = _Saved(pack_as_stock(tensor), None if self._is_given_up else self._hold(tensor))
                 self._saved.append(weakref.ref(saved))
                 self._first.note_save()
                 return saved
 
             never_compile(pack)
-            update_wrapper(pack, self._pack_as_stock)  # PyTorch knows its own hooks by their attributes
+            update_wrapper(pack, pack_as_stock)  # PyTorch knows its own hooks by their attributes
             with (
                 torch.autograd.graph.saved_tensors_hooks(pack, self._unpack),
                 self._first.watching(CheckpointCall.of(frame), self._owner.snapshots),

@@ -158,6 +158,8 @@ def _check_trace(trace: Trace) -> None:
     length, starts = len(trace.ops), trace.batch_starts
     if not starts or starts[0] != 0 or list(starts) != sorted(starts) or starts[-1] >= length:
         raise ValueError("its batches lie outside its operators")
+    if len(trace.host_shares) not in (0, length) or not _plausible(*trace.host_shares):
+        raise ValueError("it has impossible times for its host")
     for size, _, name, _, born, dies in trace.tensors:
         lasting = born is None and dies is None
         mortal = born is not None and dies is not None and 0 <= born < length and born <= dies < born + length

@@ -90,7 +90,7 @@ class Lifetimes:
     def workload(self, recipes: Sequence[Recipe]) -> Workload:
         length, ops = len(self.seconds), self.trace.ops
         seconds, dies, scratch = self.seconds.copy(), self.dies.copy(), np.zeros(length, np.int64)
-        host_seconds = np.full(length, self.trace.host_seconds / length)
+        host_seconds = np.array(self.trace.launches)
         together: dict[tuple[int, tuple[int, ...]], int] = defaultdict(int)  # results of one operator
         for recipe in recipes:
             together[recipe.until, recipe.ops] += int(self.size[recipe.tensor])

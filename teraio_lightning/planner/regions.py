@@ -120,7 +120,7 @@ def _bundles(trace: Trace, kept: Workload) -> dict[int, list[Bundle]]:
     periods, by_tensor, bundles = kept.periods, defaultdict(list), defaultdict(list)
     for index, tensor in enumerate(periods.tensor.tolist()):
         by_tensor[tensor].append(index)
-    left_out = 0
+    left_out, launches = 0, trace.launches
     for region in trace.regions:
         # What lives on anyway, such as the function's result, is not spared.
         brief = {first for _, first in region.twins if (trace.tensors[first].dies or inf) < region.start}
@@ -128,7 +128,7 @@ def _bundles(trace: Trace, kept: Workload) -> dict[int, list[Bundle]]:
         spanning = [
             i for first in brief for i in by_tensor[first] if periods.start[i] < start <= periods.end[i]
         ]
-        cost = Cost(trace.second_pass_seconds(region), trace.host_seconds * length / len(trace.ops))
+        cost = Cost(trace.second_pass_seconds(region), sum(launches[region.start : region.stop]))
         bundles[region.number].append(Bundle(spanning, cost))
         left_out += length
     return bundles

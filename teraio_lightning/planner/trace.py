@@ -55,6 +55,14 @@ class Trace:
     host_seconds: float = 0.0  # that the host takes to launch the step on a GPU, which it runs ahead of
     launch_seconds: float = 0.0  # of that, for a typical operator
     regions: tuple[Region, ...] = ()  # in the order of their second passes
+    host_shares: tuple[float, ...] = ()  # each operator's part in `host_seconds`, in any unit; alike if empty
+
+    @property
+    def launches(self) -> list[float]:
+        """The host's seconds for each operator."""
+        shares = self.host_shares or (1.0,) * len(self.ops)
+        unit = self.host_seconds / sum(shares)
+        return [share * unit for share in shares]
 
     @property
     def move_seconds(self) -> float:

@@ -39,6 +39,8 @@ def with_batches(trace: Trace, count: int) -> Trace:
             ops.append(op._replace(inputs=inputs, outputs=outputs, writes=writes))
         regions += (_moved(region, shift, twin) for region in trace.regions if start <= region.start < stop)
     regions += (_moved(region, extra * period, {}) for region in trace.regions if region.start >= start)
+    launches = trace.launches
+    launches[start:start] = launches[start:stop] * extra
     repeats = range(start, start + extra * period, period)
     starts = (0, *repeats, *(position + extra * period for position in trace.batch_starts[1:]))
     return replace(
@@ -46,7 +48,8 @@ def with_batches(trace: Trace, count: int) -> Trace:
         ops=(*ops, *trace.ops[start:]),
         tensors=tuple(tensors),
         batch_starts=starts,
-        host_seconds=trace.host_seconds * (1 + extra * period / length),
+        host_seconds=sum(launches),
+        host_shares=tuple(launches) * bool(trace.host_shares),
         regions=tuple(regions),
     )
 
@@ -98,7 +101,8 @@ def with_regions_kept(trace: Trace, numbers: Collection[int]) -> Trace:
         ops=tuple(ops),
         tensors=tuple(tensors),
         batch_starts=tuple(min(below[start], len(ops) - 1) for start in trace.batch_starts),
-        host_seconds=trace.host_seconds * len(ops) / length,
+        host_seconds=sum(compress(trace.launches, runs)),
+        host_shares=tuple(compress(trace.host_shares, runs)),
         regions=tuple(r._replace(start=below[r.start], stop=below[r.stop]) for r in others),
     )
 

@@ -134,7 +134,15 @@ class Recorder:
         starts = tuple(min(start, length - 1) for start in self._batch_starts)
         launches = [launch.host_seconds for launch in self._timer.launches]
         regions = tuple(self._regions(ops, tensors, index))
-        trace = Trace(tuple(ops), tuple(tensors), starts, sum(launches), median(launches or [0.0]), regions)
+        trace = Trace(
+            tuple(ops),
+            tuple(tensors),
+            starts,
+            sum(launches),
+            median(launches or [0.0]),
+            regions,
+            tuple(launches),
+        )
         return Recording(trace, [records[slot] for slot in kept], not grown, self._timer.launches)
 
     def _regions(self, ops: list[Op], tensors: list[TensorRecord], index: dict[int, int]) -> Iterator[Region]:

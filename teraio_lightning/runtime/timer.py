@@ -9,6 +9,8 @@ from dataclasses import replace
 from math import inf
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from teraio_lightning.backends import Device
 from teraio_lightning.planner.trace import LAUNCH_QUEUE, Trace
 
@@ -62,22 +64,32 @@ class Launch(NamedTuple):
     synchronises: bool
 
 
-def waits_for_the_host(launches: Iterable[Launch], scale: float = 1.0) -> Iterator[float]:
-    """How long the device stands idle before each operator, if the host takes `scale` times as long."""
+def _waits(launches: Iterable[Launch]) -> Iterator[float]:
+    """How long the device stands idle before each operator."""
     launched, finished = 0.0, deque([0.0], LAUNCH_QUEUE)
     for host_seconds, device_seconds, synchronises in launches:
-        launched = max(launched + host_seconds * scale, finished[0])
+        launched = max(launched + host_seconds, finished[0])
         yield (wait := max(launched - finished[-1], 0))
         finished.append(finished[-1] + wait + device_seconds)
         launched = finished[-1] if synchronises else launched
 
 
 def with_faster_host(trace: Trace, launches: Sequence[Launch], scale: float) -> Trace:
-    """`launches` are those that the trace was timed by."""
-    waits = zip(trace.ops, waits_for_the_host(launches), waits_for_the_host(launches, scale), strict=True)
-    ops = tuple(op._replace(seconds=max(op.seconds - old + new, _SHORTEST_OP)) for op, old, new in waits)
+    """The host takes `scale` times as long in all. `launches` are those that the trace was timed by.
+
+    Recording empties the processor's caches, which adds about as much to a short launch as to a long one.
+    """
+    before = np.array([launch.host_seconds for launch in launches])
+    after = np.maximum(before - before.mean() * (1 - scale), before * scale / 2)
+    after *= before.sum() * scale / after.sum()
+    faster = (launch._replace(host_seconds=new) for launch, new in zip(launches, after.tolist(), strict=True))
+    waits = zip(trace.ops, _waits(launches), _waits(faster), strict=True)
     return replace(
-        trace, ops=ops, host_seconds=trace.host_seconds * scale, launch_seconds=trace.launch_seconds * scale
+        trace,
+        ops=tuple(op._replace(seconds=max(op.seconds - old + new, _SHORTEST_OP)) for op, old, new in waits),
+        host_seconds=float(after.sum()),
+        launch_seconds=float(np.median(after)),
+        host_shares=tuple(after.tolist()),
     )
 
 
@@ -113,7 +125,7 @@ class OperatorTimer:
     def finish(self) -> list[float]:
         while self._unread:
             self._read_one()
-        waits = waits_for_the_host(self.launches)
+        waits = _waits(self.launches)
         return [seconds + next(waits, 0) for seconds in self._seconds]
 
     def _read_one(self) -> None:
