@@ -38,14 +38,14 @@ class Scratch {
   // Freeing is not intercepted, since PyTorch knows its own memory by the deleter. Its counter shows it.
   void note_frees() {
     int64_t freed = taken ? std::clamp<int64_t>(in_use_ - bytes_in_use(), 0, taken) : 0;
-    taken -= freed, in_use_ -= freed, status->resident -= freed, thread.freed_by_kernel += freed;
+    taken -= freed, in_use_ -= freed, status->resident -= freed, thread.kernel_has_freed |= freed > 0;
   }
 
   // `track_results` returns their size. If the kernel has kept more, as cuBLAS does, that stays off the map.
   template <class Track>
   void end(Track&& track_results) {
     int64_t left = std::exchange(taken, 0);
-    thread.freed_by_kernel = 0, status->resident -= left, left -= track_results();
+    thread.kernel_has_freed = false, status->resident -= left, left -= track_results();
     bool has_freed_all =
         left <= kLargestSmallBlock || left - (in_use_ - bytes_in_use()) <= kLargestSmallBlock;
     for (; !blocks_.empty(); blocks_.pop_front()) pool.vacate(blocks_.front(), has_freed_all);

@@ -15,6 +15,7 @@ namespace teraio {
 
 constexpr int64_t kLargestSmallBlock = 1 << 20;  // the allocator keeps these in another pool
 constexpr double kTransferCost = 30;  // of a byte that is waited for on the link, against a copied one
+constexpr double kSlowerDrive = 4;
 constexpr int64_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
@@ -136,10 +137,11 @@ class Layout {
   static double cost(const Record& record, bool can_move) {
     // A stream keeps its order, so waiting for one upload means waiting for all before it.
     int64_t backlog = record.state == kFetching ? record.queued_at - awaited_uploads : 0;
-    double waiting = record.in_transit ? std::max(backlog, record.size) * kTransferCost : 0;
+    double per_byte = kTransferCost * (record.watched && !record.host_end ? kSlowerDrive : 1);
+    double waiting = record.in_transit ? std::max(backlog, record.size) * per_byte : 0;
     if (record.state == kEvicting) return waiting;
     if (can_move) return waiting + record.size;
-    return record.last_use == status->clock ? INFINITY : waiting + record.size * kTransferCost;
+    return record.last_use == status->clock ? INFINITY : waiting + record.size * per_byte;
   }
 
   double least_cost(const Record* record) const {

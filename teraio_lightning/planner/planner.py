@@ -288,6 +288,6 @@ def predicted_on(machine: Machine, trace: Trace, plan: Plan) -> Plan:
     """The same moves and recipes on a machine with other links. `trace` is the one that they are for."""
     workload = Lifetimes(trace).workload(plan.recipes)
     expected = simulate(workload, machine, from_moves(workload, plan.moves)).prediction
-    unchanged = {"ideal_seconds": plan.prediction.ideal_seconds, "demand": plan.prediction.demand}
+    expected = replace(expected, ideal_seconds=plan.prediction.ideal_seconds)
     bound = min(plan.bound_seconds, expected.seconds)
-    return replace(plan, machine=machine, prediction=replace(expected, **unchanged), bound_seconds=bound)
+    return replace(plan, machine=machine, prediction=expected, bound_seconds=bound)
