@@ -6,14 +6,17 @@
 import random
 import weakref
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from support import ACCELERATOR, KIB, assert_same_bits, exported, open_session
+from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning.planner.plan import Machine, Move, Recipe
 from teraio_lightning.planner.planner import make_plan
+from teraio_lightning.planner.variations import with_regions_kept
 from teraio_lightning.runtime.plan_maker import PlanMaker
 
 pytestmark = pytest.mark.any_device
@@ -58,6 +61,20 @@ class InMemory:
         cls.most = max(cls.most, sum(storage.nbytes() for storage in cls.storages if storage.resizable()))
 
 
+def choose_effect(seed, number, detour):
+    """Most regions have none. Some always have one, and some only in a late step."""
+    return (detour or random.Random(seed + number)).choice([None, None, None, "reads", "writes", "draws"])
+
+
+def checkpointed(operation, weight, buffer, effect, x):
+    """A buffer that it reads may also be written later in the step, before backward."""
+    checkpointed.calls += 1
+    hidden = operation[0](operation[1](x, weight)).sin()
+    if effect == "writes":
+        operation[2](buffer, hidden.detach())
+    return (hidden * (random.random() if effect == "draws" else buffer.tanh() if effect else 1)).cos()
+
+
 def run_step(weights, buffers, optimizer, seed, detour):
     """The same seed gives the same operators, apart from where `detour` adds or skips some."""
     choose, values, seen = random.Random(seed), [weights[0].tanh()], []
@@ -69,7 +86,11 @@ def run_step(weights, buffers, optimizer, seed, detour):
                 continue
             kind = detour.random()
         x, buffer = values[-1 - first % min(len(values), 4)], buffers[second % len(buffers)]
-        if kind < 0.35:
+        if kind < 0.14:
+            effect = choose_effect(seed, first, detour)
+            region = partial(checkpointed, operation, weights[first % len(weights)], buffer, effect)
+            values.append(checkpoint(region, x, use_reentrant=False, preserve_rng_state=bool(second % 5)))
+        elif kind < 0.35:
             values.append(operation[0](x))
         elif kind < 0.7:
             values.append(operation[1](x, (weights + values)[second % (len(weights) + len(values))]))
@@ -90,7 +111,8 @@ def run_step(weights, buffers, optimizer, seed, detour):
 
 
 def run_program(seed, session=None):
-    torch.manual_seed(seed)
+    torch.manual_seed(seed), random.seed(seed)
+    checkpointed.calls = 0
     choose = random.Random(seed)
     weights = [torch.randn(SIDE, SIDE, requires_grad=True, device=ACCELERATOR) for _ in range(8)]
     buffers = [torch.randn(SIDE, SIDE, device=ACCELERATOR) for _ in range(4)]
@@ -151,9 +173,11 @@ def check(seed):
     choose = random.Random(-seed)
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
 
-    def plan_for(_, trace, training):
-        rate = choose.choice([1e5, 1e7, 1e9])
-        plan = make_plan(trace, Machine(budget, rate, rate, host, 1e9))
+    def plan_for(_, trace, reason, keeps=False):
+        """It may also keep regions that the trace does not offer, since their second passes mattered."""
+        rate, kept = choose.choice([1e5, 1e7, 1e9]), tuple(choose.sample(range(8), 6 * keeps))
+        trace = with_regions_kept(trace, kept)
+        plan = replace(make_plan(trace, Machine(budget, rate, rate, host, 1e9)), kept=kept)
         return wrong(plan, trace, choose) if choose.random() < 0.6 else plan
 
     with (
@@ -161,19 +185,20 @@ def check(seed):
         open_session(memory_budget=budget, host_memory=host, min_tensor_size=KIB) as session,
     ):
         InMemory.storages, InMemory.most = weakref.WeakSet(), 0
-        ours = run_program(seed, session)
+        ours, calls = run_program(seed, session), checkpointed.calls
         assert budget * 0.4 < InMemory.most <= budget
     assert_same_bits(ours, run_program(seed))
     assert session.stats.traffic.ssd_read > 0
-    return session.stats.recomputed
+    return session.stats.recomputed, checkpointed.calls - calls
 
 
 def test_random_programs(request):
-    recomputed = []
+    outcomes = []
     for seed in range(request.config.getoption("--programs")):
         try:
-            recomputed.append(check(seed))
+            outcomes.append(check(seed))
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
-    assert any(recomputed)
+    recomputed, second_passes_left_out = zip(*outcomes, strict=True)
+    assert any(recomputed) and any(second_passes_left_out)

@@ -16,17 +16,16 @@ class Effects {
   };
   static inline thread_local std::optional<Region> region;
 
-  void before(const Facts& facts, c10::ArrayRef<c10::IValue> arguments) {
-    if (!region && !facts.written) return;
-    Lock lock;
-    for (size_t at = 0; at < arguments.size(); ++at) {
-      if (region) region->must_repeat |= facts.collective || arguments[at].isGenerator();
-      for_each_storage(arguments[at], [&](Storage storage) {
-        if (facts.writes(at)) note_write(storage);
-        if (!region || region->made.count(storage) || !region->older.insert(storage).second) return;
-        Entry* entry = is_own_memory(storage) ? nullptr : registry.find(storage);
-        region->must_repeat |= !is_own_memory(storage) && !(entry && entry->offloadable);
-      });
+  // An operator that is not `on_device` runs on the host beside a GPU, and the gate cannot tell whether a
+  // kernel has called it. The script's own tensors are those that Python knows.
+  void before(const Facts& facts, c10::ArrayRef<c10::IValue> arguments, bool on_device) {
+    for (size_t at = 0; at < arguments.size() && (region || facts.written); ++at) {
+      const c10::IValue& value = arguments[at];
+      if (facts.writes(at)) for_each_storage(value, [&](Storage storage) { note_write(storage); });
+      if (!region) continue;
+      region->must_repeat |= facts.collective || value.isGenerator();
+      if (on_device || (value.isTensor() && value.unsafeToTensorImpl()->pyobj_slot()->load_pyobj()))
+        for_each_storage(value, note_use);
     }
   }
 
@@ -36,10 +35,18 @@ class Effects {
                        [](Storage made) { region->older.count(made) || region->made.insert(made).second; });
   }
 
-  void note_write(Storage storage) { orders->notes_effects && (written_at_[storage] = ++writes); }
-  void forget_writes() { written_at_.clear(); }
+  void note_write(Storage storage) {
+    std::lock_guard lock(mutex_);
+    if (orders->notes_effects) written_at_[storage] = ++writes;
+  }
 
-  bool is_written_since(const std::vector<Storage>& storages, int64_t since) const {
+  void forget_writes() {
+    std::lock_guard lock(mutex_);
+    written_at_.clear();
+  }
+
+  bool is_written_since(const std::vector<Storage>& storages, int64_t since) {
+    std::lock_guard lock(mutex_);
     return std::ranges::any_of(storages, [&](Storage storage) {
       auto found = written_at_.find(storage);
       return found != written_at_.end() && found->second > since;
@@ -49,6 +56,15 @@ class Effects {
   std::atomic<int64_t> writes = 0;
 
  private:
+  static void note_use(Storage storage) {
+    if (region->made.count(storage) || !region->older.insert(storage).second || is_own_memory(storage))
+      return;
+    Lock lock;
+    Entry* entry = registry.find(storage);
+    region->must_repeat |= !(entry && entry->offloadable);
+  }
+
+  std::mutex mutex_;  // and not the gate's lock, which work on the host must not wait for
   ska::flat_hash_map<Storage, int64_t> written_at_;
 };
 

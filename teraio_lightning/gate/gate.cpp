@@ -68,7 +68,7 @@ void around_collection(PyObject*, PyObject*) {
 void after_fork() {  // in the child, where the threads that held the mutexes do not exist
   status->enabled = status->cached = 0;
   collector.forget_other_threads();
-  Lock::mutex = new std::mutex, CpuCache::mutex = new std::mutex;
+  Lock::mutex = new std::mutex, CpuCache::mutex = new std::mutex, new (&effects) Effects;
   CpuCache::blocks = new std::remove_pointer_t<decltype(CpuCache::blocks)>;
 }
 
@@ -158,6 +158,10 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
     return must_repeat ? std::vector<Storage>{nullptr} : std::vector(older.begin(), older.end());
   });
   def("count_writes", [] { return effects.writes.load(); });
+  def("note_write", [](Storage storage) { effects.note_write(storage); });
+  def("forget_writes", [] { effects.forget_writes(); });
+  def("is_written_since",
+      [](std::vector<Storage> storages, int64_t since) { return effects.is_written_since(storages, since); });
   def("guard_export", [](int index, decltype(Exporter::stock) stock, PyObject* guard) {
     return exporters[index] = {stock, guard}, index ? export_guarded<1> : export_guarded<0>;
   });
@@ -185,10 +189,6 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
       [](Ref entry, bool offloadable) { entry->offloadable = offloadable, registry.arm(*entry); });
   def("count_write", [](Ref entry) { ++entry->version; });
   def("pin_in_scope", [](Ref entry) { Scope::current->pin(*entry); });
-  def("note_write", [](Storage storage) { effects.note_write(storage); });
-  def("forget_writes", [] { effects.forget_writes(); });
-  def("is_written_since",
-      [](std::vector<Storage> storages, int64_t since) { return effects.is_written_since(storages, since); });
 
   // Changes of state
   def("evict_to_host", [](Ref entry, int64_t longest) { return residency.evict_to_host(*entry, longest); });

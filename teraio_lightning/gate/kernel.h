@@ -41,12 +41,12 @@ struct Kernel final : c10::OperatorKernel {
     bool is_ours = concerns_session(op, keys, *stack),
          is_noted = orders->notes_effects && thread.mode == kUser;
     if (!is_ours && !is_noted) return next();
-    if (has_new_operators || !facts.number) {
+    if (is_ours && (has_new_operators || !facts.number)) {
       Lock lock;
       add_new_operators();
       if (!facts.number) wake("describe", {}, reinterpret_cast<int64_t>(&facts));
     }
-    if (is_noted) effects.before(facts, torch::jit::last(*stack, op.schema().arguments().size()));
+    if (is_noted) effects.before(facts, torch::jit::last(*stack, op.schema().arguments().size()), is_ours);
     is_ours ? Call(op, facts, *stack).run(next) : next();
     if (is_noted && effects.region) effects.after(torch::jit::last(*stack, op.schema().returns().size()));
   }
@@ -106,6 +106,10 @@ inline void add_kernel(const c10::OperatorHandle& op) {
     function = c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(std::move(made)));
   }
   kernel->facts.name = kernel->name.c_str(), kernel->facts.number = 0;
+  // Python says more when the operator first runs on the session's device.
+  kernel->facts.collective = name.find("c10d") != name.npos;
+  for (size_t at = 0; at < std::min<size_t>(op.schema().arguments().size(), 64); ++at)
+    kernel->facts.written |= int64_t(op.schema().is_mutable({c10::SchemaArgType::input, at})) << at;
   if (kernel->registration) return;
   kernel->factory.reset();
   if (op.hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))

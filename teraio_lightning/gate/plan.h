@@ -145,7 +145,8 @@ class Plan {
     if (entry.state == kEvicted && is_check_due(size)) wake("check_device", {}, size);
     while (entry.state == kEvicted && !free_until(fits, size + reserved, true))
       if (!wake("room_for_prefetch", &entry, size + reserved)) return false;
-    // Copies alone seldom clear a range for a large storage, and its read is too long to start when it is due.
+    // Copies alone seldom clear a range for a large storage, and its read is too long to start when it is
+    // due.
     bool can_wait = lead > 0 && size < orders->limit / 32;
     if (entry.state == kEvicted && !make_contiguous(size, can_wait) && lead > 0) return false;
     try {

@@ -96,7 +96,8 @@ inline bool make_contiguous(int64_t size, bool can_wait) {
   constexpr double kCheap = 8;  // bytes copied on the device, for each byte that is wanted
   do {
     if (free_until(is_contiguous, size, false)) return true;
-    if (int64_t more = unexplained_bytes(); more < 0 || (more && !thread.kernel_has_freed)) wake("map_the_pool");
+    if (int64_t more = unexplained_bytes(); more < 0 || (more && !thread.kernel_has_freed))
+      wake("map_the_pool");
     if (is_contiguous(size) || clear_the_cheapest(size, size * kCheap) || can_wait)
       return is_contiguous(size);
   } while (residency.wait_for_download(true));

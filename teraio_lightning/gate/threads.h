@@ -46,7 +46,7 @@ struct ThreadState {
   bool trains = false;                      // it started the session
   bool splitting = false;                   // Python is running the parts of one operator
   bool pauses_collector = false;            // see collector.h
-  bool kernel_has_freed = false;  // temporaries, which stay on the pool's map until it returns
+  bool kernel_has_freed = false;            // temporaries, which stay on the pool's map until it returns
   std::vector<c10::StorageImpl*> disarmed;  // see Note [The pointer hook]
 };
 inline thread_local ThreadState thread;

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from teraio_lightning.gate.library import is_watching, locked, native, note_effects
+from teraio_lightning.gate.library import is_watching, native, note_effects
 from teraio_lightning.intercept.module_state import Snapshots
 from teraio_lightning.intercept.second_pass import FirstPass, UnseenWrites
 from teraio_lightning.memory.checksum import checksum, has_checksum
@@ -69,6 +69,9 @@ class Checkpoints:
                 region.give_up()
 
     def _shed(self) -> bool:
+        """Gives up the oldest kept region, rather than begin writes that the script's own way has no need of."""
+        if self.step.plan_writes and self.memory.store.files:
+            return False
         return any(
             isinstance(region, _KeptRegion) and region.give_up() for region in list(self._regions.values())
         )
@@ -86,7 +89,7 @@ class Checkpoints:
             return frame
         if not self._regions:
             note_effects()
-            locked(native.forget_writes)
+            native.forget_writes()
         region = (_AuditedRegion if step.audits else _KeptRegion)(self, number)
         self._regions[id(region)] = region
         return region.around(frame)
@@ -222,24 +225,26 @@ class _AuditedRegion(_Region):
 
     def _arrive(self, saved: _Saved, site: Site) -> Any:
         exclusively, records = self._memory.exclusively, [r for each in self._values() for r in each.value]
-        can_be_kept = not self._is_given_up and self._first.would_repeat([r.storage for r in records])
+        starts = [(recorder, recorder.position) for recorder in self._step.recorders]
+        if self._is_given_up or not (starts and self._first.would_repeat([r.storage for r in records])):
+            self._release()
+            return self._take_as_stock(saved)
         self._hashes = {record: self._audit.hash_of(record) for record in records}
         self._second = SecondPass(self._number, site)
-        starts = [(recorder, recorder.position) for recorder in self._step.recorders]
-        buffers = exclusively(self._memory.registry.gather, self._first.state.buffers() * can_be_kept)
+        buffers = exclusively(self._memory.registry.gather, self._first.state.buffers())
         checksums = [exclusively(self._inspect, record, checksum) for record in buffers]
         with replaced(self._step, "audit", self._audit):
             tensor = self._take(saved)
         for record, before in zip(buffers, checksums, strict=True):  # a kernel may have written them unseen
             site.differs |= before is None or not exclusively(self._inspect, record, has_checksum, before)
-        site.is_audited |= bool(starts)
-        for recorder, start in starts * can_be_kept:
+        site.is_audited = True
+        for recorder, start in starts:
             recorder.note_second_pass(self._second, start)
         return tensor
 
     def _take(self, saved: _Saved) -> Any:
         tensor, firsts = self._take_as_stock(saved), saved.value
-        if firsts and self._backward is not None and self._step.recorders:
+        if firsts:
             seconds = self._hold(tensor)
             self._second.twins += zip(seconds, firsts, strict=False)
             hashes = [*map(self._audit.hash_of, seconds)], [*map(self._hashes.get, firsts)]

@@ -101,12 +101,12 @@ class Guards:
         return original(args[0].cpu(), *args[1:], **kwargs)
 
     def write(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        locked(self._writes.note, [args[0]] if isinstance(args[0], Storage) else storages_in(args[0]))
+        self._writes.note([args[0]] if isinstance(args[0], Storage) else storages_in(args[0]))
         return self._holding(args, partial(original, *args, **kwargs), writes=True)
 
     def replace_memory(self, original: Original, storage: Storage, *args: Any, **kwargs: Any) -> Any:
         """A resized storage gets room like any other. One that is shared stays in memory from then on."""
-        locked(self._writes.note, [storage])
+        self._writes.note([storage])
         stays_movable = original.__name__ == "resize_" and bool(args and args[0])
         return self._exclusively(
             self._executor.replace_memory, storage, stays_movable, partial(original, storage, *args, **kwargs)

@@ -18,14 +18,14 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from teraio_lightning.gate.library import locked, native, unseen
+from teraio_lightning.gate.library import native, unseen
 from teraio_lightning.intercept.module_state import ModuleState, Snapshots
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.torch_private import CheckpointCall, Storage, impl_of
 
 
 class UnseenWrites:
-    """Tells the gate of writes that no operator shows (gate/effects.h). Its callers hold the lock."""
+    """Tells the gate of writes that no operator shows (gate/effects.h)."""
 
     def __init__(self, is_updating: Condition) -> None:
         self._is_updating = is_updating
@@ -86,13 +86,11 @@ class FirstPass:
 
     def would_repeat(self, saved: list[int]) -> bool:
         """Whether a second pass would now be just like the first. `saved` are the storages for backward."""
-        any_since = self._writes.any_since
         return (
             self._is_repeatable
             and self._settings == native.hash_settings()
-            and not locked(
-                lambda: any_since(self._read, self._at_start) or any_since(saved, self._at_last_save)
-            )
+            and not self._writes.any_since(self._read, self._at_start)
+            and not self._writes.any_since(saved, self._at_last_save)
             and not self.state.has_changed()
         )
 

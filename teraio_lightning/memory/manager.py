@@ -141,7 +141,9 @@ class MemoryManager:
         """Starts to evict about `size` bytes that are idle for so many operators. False if none can go."""
         started, time_to_use = 0, self.lookahead.time_to_use if self.lookahead else None
         for record in self._policy.candidates(self.residency.clock, time_to_use, not_within):
+            live = self.budget.live
             started += record.size * self._evict_unplanned(record)
+            started += live - self.budget.live  # which a kept region may have given up instead
             if started >= size:
                 break
         return started > 0

@@ -109,7 +109,9 @@ class Residency:
             native.evict_to_drive(record)
             self._end_write(record)
             return True
-        if to_host and not record.label and self.shed():  # which wears no drive, and needs none
+        # A weight that the host tier has no room for is as a rule frozen, and so written only once.
+        is_once = record.is_weight and self._store.files and self._store.host.capacity
+        if to_host and not is_once and self.shed():
             del storage
             self.collect()
             return (record.size <= self._store.host.capacity and self.evict(record, to_host)) or True

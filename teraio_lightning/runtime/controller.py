@@ -43,7 +43,9 @@ class StepController:
                 self._memory.defragment_after_flushes()
             training.start_step()
         self._step.audits, self._step.regions = training.recorder is not None, 0
-        self._step.kept = training.plan.kept if training.plan else ()
+        plan = training.plan
+        self._step.kept = plan.kept if plan else ()
+        self._step.plan_writes = bool(plan and any(plan.prediction.ssd_written.values()))
         if training.plan or not microbatch:
             self._start([training.recorder], training.prefetcher, index, last)
             return

@@ -28,8 +28,9 @@ _PLANNER_MEMORY = 256 * MIB
 # Where lengths vary, a plan counts on this much of the host link. A longer batch moves more than the plan
 # does, and a shorter one has less time for the same weights.
 _SHARE_OF_LINK = 0.85
-_SHARE_OF_DRIVE = 0.88
-_SMALL_BLOCKS = 0.01  # of the limit. Under a plan, recipes and kept regions make the pool of small blocks grow
+_SMALL_BLOCKS = (
+    0.01  # of the limit. Under a plan, recipes and kept regions make the pool of small blocks grow
+)
 
 
 class PlanMaker:
@@ -68,14 +69,11 @@ class PlanMaker:
             memory.device.trim()
         memory.defragment()
         start = time.perf_counter()
-        # A drive that is planned to be always busy turns each pause of the host into a stall.
-        cautious = replace(
-            machine,
-            ssd_read=machine.ssd_read * _SHARE_OF_DRIVE,
-            host_link=machine.host_link * (_SHARE_OF_LINK if self.lengths_vary else 1),
-        )
-        plan = planner(cautious)
-        plan = predicted_on(machine, with_regions_kept(trace, plan.kept), plan)
+        if self.lengths_vary and machine.host_memory:
+            plan = planner(replace(machine, host_link=machine.host_link * _SHARE_OF_LINK))
+            plan = predicted_on(machine, with_regions_kept(trace, plan.kept), plan)
+        else:
+            plan = planner(machine)
         share = plan.prediction.share_of_ideal
         self._log(f"planned in {time.perf_counter() - start:.1f} s, for {share:.0%} of ideal speed")
         return plan
@@ -92,9 +90,7 @@ class PlanMaker:
         """A job that fits as it is written leaves the drive unmeasured, and unused."""
         store = self._memory.store
         memory = int(self._budget.limit * (1 - _SMALL_BLOCKS * bool(self._memory.device.allocator)))
-        machine = Machine(
-            memory, 0, 0, store.host.usable, UNMEASURED, self._write_cap, sparing=self._sparing
-        )
+        machine = Machine(memory, 0, 0, store.host.usable, UNMEASURED, self._write_cap, sparing=self._sparing)
         if store.files and not with_drive:
             machine = replace(machine, ssd_read=UNMEASURED, ssd_write=UNMEASURED)
         elif store.files:

@@ -19,6 +19,7 @@ class RunningStep:
     prefetcher: Prefetcher | None = None
     audits: bool = False  # whether checkpointed regions are, since the training step is recorded
     kept: Collection[int] = ()  # the numbers of those that the plan keeps
+    plan_writes: bool = False  # to a drive, in every step
     regions: int = 0  # that have begun in this batch
     audit: Audit | None = None  # while a pass of an audited one is running
     is_off_plan: bool = False  # the second pass of a region is running, which the plan has kept
