@@ -90,7 +90,7 @@ PATCHES = {
     # intercept/checkpoints.py
     "checkpoint": Patch(
         "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",
-        "Surrounds each call of a checkpointed function, whose second pass may be left out. Up to PyTorch 2.13.",
+        "A checkpointed function's second pass may be left out. For PyTorch up to 2.13.",
     ),
     "checkpoint_impl": Patch(
         "torch.utils.checkpoint:_checkpoint_without_reentrant_generator_impl?", "The same from PyTorch 2.14."

@@ -266,6 +266,30 @@ MUTATIONS = {
         "start ? void()",
         "gpu/test_streams.py::test_downloads_that_are_held_back_for_a_slow_link",
     ),
+    "a kept region ignores later writes": (
+        "intercept/second_pass.py",
+        "and not self._writes.any_since(self._read, self._at_start)",
+        "",
+        "intercept/test_checkpointing.py",
+    ),
+    "a kept region ignores its modules": (
+        "intercept/second_pass.py",
+        "and not self.state.has_changed()",
+        "",
+        "intercept/test_checkpointing.py",
+    ),
+    "an audit finds all passes alike": (
+        "intercept/checkpoints.py",
+        "hashes[0] != hashes[1]",
+        "False",
+        "intercept/test_checkpointing.py",
+    ),
+    "a custom function overwrites the user's tensor": (
+        "intercept/checkpoints.py",
+        " and self._is_shared(tensor)",
+        " and False",
+        "intercept/test_checkpointing.py",
+    ),
     "compute does not wait for a copy": (
         "gate/link.h",
         "end->event->block(streams_[at]);",

@@ -158,3 +158,32 @@ def test_lightning():
     for strategy, distributed in (("teraio", False), ("ddp", True)):
         trainer = L.Trainer(strategy=strategy, accelerator="cpu", devices=1, **QUIET)
         assert trainer._accelerator_connector.is_distributed == distributed
+
+
+def test_what_a_checkpoint_was_given(monkeypatch):
+    name = "_checkpoint_without_reentrant_generator" + "_impl" * private.CHECKPOINT_HAS_IMPL
+    original, seen = getattr(torch.utils.checkpoint, name), []
+
+    def around(*args, **kwargs):
+        next(frame := original(*args, **kwargs))
+        seen.append(private.CheckpointCall.of(frame))
+        with (
+            private.quick_pack_hook(frame) as pack,
+            torch.autograd.graph.saved_tensors_hooks(pack, private.saved_tensors_hooks_on_top()[1]),
+        ):
+            yield
+        next(frame, None)
+
+    def function(x, scale):
+        seen.append(private.backward_pass_id())
+        return x[: len(seen)].sin() * scale
+
+    monkeypatch.setattr(torch.utils.checkpoint, name, around)
+    x = torch.ones(4, requires_grad=True)
+    result = torch.utils.checkpoint.checkpoint(function, x, scale=2, use_reentrant=False)
+    with pytest.raises(torch.utils.checkpoint.CheckpointError, match="different metadata"):
+        result.sum().backward()
+    assert seen[:2] == [(function, (x, 2), True, True, ()), None] and seen[2] is not None
+    assert private.saved_tensors_hooks_on_top() is None
+    assert private.impls_under([x[1:]]) == [private.impl_of(private.storage_of(x))]
+    assert [list(some) for some in private.members_of(torch.nn.Linear(1, 1))] == [[], ["weight", "bias"], []]

@@ -63,7 +63,7 @@ def test_help_imports_neither_pytorch_nor_lightning():
 
 def test_help_shows_the_defaults_of_estimate():
     parameters = inspect.signature(estimate).parameters
-    flags = {*cli.ESTIMATE_OPTIONS, "model", "batch", "step", "recompute"}
+    flags = {*cli.ESTIMATE_OPTIONS, "model", "batch", "step", "recompute", "override_checkpointing"}
     flags |= {"chunked_loss", "gradient_checkpointing", "load_in_4bit"}
     assert flags == set(parameters)
     for name, text in cli.ESTIMATE_OPTIONS.items():

@@ -154,7 +154,8 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("begin_region", [] { effects.region.emplace(); }),
       def("in_region", [] { return bool(effects.region); });
   def("end_region", [] {  // returns the older storages that it has used, and a null if it must be repeated
-    auto [made, older, must_repeat] = std::exchange(effects.region, {}).value_or(Effects::Region());
+    auto [made, older, must_repeat] =
+        std::exchange(effects.region, {}).value_or(Effects::Region{.must_repeat = true});
     return must_repeat ? std::vector<Storage>{nullptr} : std::vector(older.begin(), older.end());
   });
   def("count_writes", [] { return effects.writes.load(); });

@@ -1,9 +1,9 @@
 """Lets a checkpointed function run once, where the plan gains by that and a second pass would change nothing.
 
 `torch.utils.checkpoint` gives autograd a placeholder for each saved tensor, and runs the function again when
-backward asks for the first of them. All of that stays in place. A region that is **kept** also holds on to the
-tensors themselves, which the plan treats like any other activations. When backward arrives, the region chooses
-between those and PyTorch's second pass (second_pass.py). Until then, it can give its tensors up at any time.
+backward asks for the first of them. All of that stays in place. A region that is **kept** also holds on to
+the tensors themselves, which the plan treats like any other activations. When backward arrives, the region
+chooses between those and PyTorch's second pass (second_pass.py). Until then, it can give its tensors up.
 
 While a step is recorded, every region runs twice and is **audited**, so that the trace shows both ways.
 """
@@ -69,7 +69,7 @@ class Checkpoints:
                 region.give_up()
 
     def _shed(self) -> bool:
-        """Gives up the oldest kept region, rather than begin writes that the script's own way has no need of."""
+        """Gives up the oldest kept region, rather than begin writes that the script itself does without."""
         if self.step.plan_writes and self.memory.store.files:
             return False
         return any(
@@ -137,7 +137,10 @@ class _Region(ABC):
             self._site = self._owner.sites[self._first.state.site]
 
     def give_up(self) -> bool:
-        """Returns whether that let go of anything. Once backward has arrived, weights may have been updated."""
+        """Returns whether that let go of anything.
+
+        Once backward has arrived it is too late, since hooks may have updated the region's weights.
+        """
         if self._backward is not None:
             return False
         self._is_given_up = True
@@ -190,6 +193,9 @@ class _KeptRegion(_Region):
         is_trusted = site.is_audited and not (site.differs or self._is_given_up)
         if not (is_trusted and self._first.would_repeat(self._storages)):
             self._release()
+        else:  # leaving autocast may empty its cache of casts, and a second pass would do that
+            with torch.autocast("cpu", enabled=False):
+                pass
         return self._take(saved)
 
     def _take(self, saved: _Saved) -> Any:
@@ -233,8 +239,10 @@ class _AuditedRegion(_Region):
         self._second = SecondPass(self._number, site)
         buffers = exclusively(self._memory.registry.gather, self._first.state.buffers())
         checksums = [exclusively(self._inspect, record, checksum) for record in buffers]
+        numbers = self._first.state.numbers()
         with replaced(self._step, "audit", self._audit):
             tensor = self._take(saved)
+        site.differs |= numbers != self._first.state.numbers()  # as where a module counts its calls
         for record, before in zip(buffers, checksums, strict=True):  # a kernel may have written them unseen
             site.differs |= before is None or not exclusively(self._inspect, record, has_checksum, before)
         site.is_audited = True

@@ -14,6 +14,7 @@ from torch.nn import Module
 from teraio_lightning.torch_private import impls_under, members_of
 
 _DEEPEST, _LONGEST = 4, 16  # the search for modules goes through so many wrappers, and lists of this length
+_NUMBERS = bool, int, float
 _BOOKKEEPING = frozenset(vars(Module())) - {"training"}
 
 
@@ -30,6 +31,7 @@ class _Snapshot:
         ]
         values = [value for m in self.modules for name, value in vars(m).items() if name not in _BOOKKEEPING]
         self.tokens = [*map(id, self.modules), *map(id, self.tensors), *map(_token, values)]
+        self.numbers = [value for value in values if type(value) in _NUMBERS]
         self._views: list[Iterable[object]] = [
             some.values() for m in self.modules for some in (vars(m), *members_of(m))
         ]
@@ -71,6 +73,10 @@ class ModuleState:
 
     def has_changed(self) -> bool:
         return self._read() != (self._tokens, self.storages)
+
+    def numbers(self) -> list[object]:
+        """Those among the attributes, as they are now."""
+        return self._snapshots.of(self._roots).numbers
 
     def buffers(self) -> list[Tensor]:
         """With the tensors that are plain attributes."""
@@ -117,6 +123,6 @@ def _settings_in(value: Any) -> Collection[object]:
 
 def _token(value: Any) -> object:
     """Stands for a value. A name does not count, since a LightningModule notes which hook is running."""
-    if type(value) in (bool, int, float):
+    if type(value) in _NUMBERS:
         return value
     return None if value is None or type(value) is str else tuple(_settings_in(value)) or id(value)

@@ -4,13 +4,14 @@ Note [Second passes that matter]
 A function runs twice, as in stock, if any of these holds:
 - It wrote to an older tensor, as batch norm does, or to a saved one after its second pass would have stopped.
 - It drew random numbers that PyTorch does not restore, ran a collective, or ran a backward pass of its own.
-- Something that it read or saved has been written since, or its modules or the kernels' settings have changed.
+- Something that it read or saved has been written since, or its modules or kernels' settings have changed.
 - Two of its passes differed while steps were recorded (runtime/audit.py), or none have been compared.
 - It is reentrant or nested, or comes with a context or saved-tensor hooks of the user's.
 """
 
 from __future__ import annotations
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -96,8 +97,7 @@ class FirstPass:
 
     def _random_states(self, call: CheckpointCall) -> list[object]:
         """Of the default generators that a second pass would not put back."""
-        _, key, *position = np.random.get_state()
-        states: list[object] = [random.getstate(), bytes(key), position]  # type: ignore[arg-type]
+        states: list[object] = [random.getstate(), pickle.dumps(np.random.get_state(legacy=False))]
         if not call.restores_cpu:
             states.append(unseen(lambda: bytes(torch.get_rng_state().numpy())))
         if self._device.type == "cuda" and self._device.index not in call.restored_devices:

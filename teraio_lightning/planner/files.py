@@ -18,6 +18,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError, field_validator
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Machine, Plan
+from teraio_lightning.planner.planner import make_plan
 from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.planner.variations import with_regions_kept
@@ -57,7 +58,8 @@ class _PlannedFor(BaseModel):
     """The keys of a stored plan that say how to plan its trace again."""
 
     machine: Machine
-    recipes: list[Any]  # only whether there are any
+    recipes: list[Any]  # of this and the next, only whether there are any
+    kept: list[Any] = []
 
 
 class StoredTrace(BaseModel):
@@ -80,7 +82,9 @@ class StoredTrace(BaseModel):
 
     def planned(self) -> StoredPlan:
         """With a plan for the machine that the file was made on."""
-        plan = plan_with_regions(self.trace, self.plan.machine, recompute=bool(self.plan.recipes))
+        plan = (plan_with_regions if self.plan.kept else make_plan)(
+            self.trace, self.plan.machine, recompute=bool(self.plan.recipes)
+        )
         return StoredPlan(self.fingerprint, self.budget, self.trace, plan, self.measured)
 
 

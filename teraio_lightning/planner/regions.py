@@ -2,7 +2,7 @@
 
 The trace shows the script's own way, in which backward runs each of them a second time. The choice starts
 from the trace with every region kept. There the linear program may recompute all of a region's tensors at the
-cost of its second pass, beside its usual choices for each tensor. So the script's function is one more recipe.
+cost of its second pass, beside its usual choices for each tensor. So the function is one more recipe.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ class _Choice:
 
 
 def _bundles(trace: Trace, kept: Workload) -> dict[int, list[Bundle]]:
-    """By the regions' numbers: the idle periods of the step with all kept that each second pass would spare."""
+    """By the regions' numbers: the idle periods in `kept` that each one's second pass would spare."""
     periods, by_tensor, bundles = kept.periods, defaultdict(list), defaultdict(list)
     for index, tensor in enumerate(periods.tensor.tolist()):
         by_tensor[tensor].append(index)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from functools import partial
 from math import inf
-from threading import Event, Thread
+from threading import Lock, Thread
 
 from teraio_lightning.backends.cuda_allocator import AllocatorStats
 from teraio_lightning.backends.workers import Jobs, start_worker
-from teraio_lightning.gate.library import native
+from teraio_lightning.gate.library import native, wait_idly
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.planner.measurement import IDLE, STALL, Measurement, Span
 
@@ -25,15 +25,16 @@ class Meter:
         self._residency = memory.residency
         self._start, self._before = time.perf_counter(), self._totals()
         self._last_end, self._processor = inf, 0.0
-        self._watching: tuple[Event, Thread] | None = None  # what ends that thread, and the thread
+        self._watching: tuple[Lock, Thread] | None = None  # the thread runs until the lock is released
         self._idle: list[tuple[str, float, float, int]] = []
 
     def start(self, *, in_detail: bool) -> None:
         """Telling `in_detail` when a GPU stands idle takes a thread, and a little of the host's time."""
         self.stop_watching()
         if in_detail and self._store.device.runs_ahead:
-            self._watching = Event(), start_worker("meter", jobs := Jobs())
-            jobs.put(partial(self._watch, self._watching[0]))
+            (running := Lock()).acquire()
+            self._watching = running, start_worker("meter", jobs := Jobs())
+            jobs.put(partial(self._watch, running))
             jobs.put(None)
         self._start, self._before, self._processor = time.perf_counter(), self._totals(), time.process_time()
         self._counters.peak = max(self._counters.peak, self._budget.peak)
@@ -44,7 +45,7 @@ class Meter:
     def stop_watching(self) -> None:
         watching, self._watching, self._idle = self._watching, None, []
         if watching:
-            watching[0].set()
+            watching[0].release()
             watching[1].join()
 
     def stop(self) -> Measurement:
@@ -80,10 +81,10 @@ class Meter:
             processor_seconds=processor_seconds,
         )
 
-    def _watch(self, is_over: Event) -> None:
+    def _watch(self, running: Lock) -> None:
         """Each look stands for the time since the one before."""
         last = time.perf_counter()
-        while not is_over.wait(_LOOK_SECONDS):
+        while not wait_idly(partial(running.acquire, timeout=_LOOK_SECONDS)):
             start, last = last, time.perf_counter()
             if self._store.device.is_idle():
                 self._idle.append((IDLE, start, last, 0))

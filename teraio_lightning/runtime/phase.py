@@ -133,7 +133,7 @@ class Phase:
         assert self.trace is not None
         trace, records, growth = self.trace, self._records, self.growth()
         if self.prefetcher:
-            # The second passes of kept regions have not run, so their tensors are taken to grow like the rest.
+            # Kept regions' second passes have not run, so their tensors are taken to grow like the rest.
             sizes = zip(self.prefetcher.table.sizes.tolist(), trace.tensors, strict=True)
             trace = with_sizes(trace, [seen or int(tensor.size * growth) for seen, tensor in sizes])
             records = self.prefetcher.matcher.records()

@@ -95,7 +95,16 @@ class PlanCache:
         """A restart seldom begins with the same batch, so only its rough size is part of the name."""
         parameters, modules, optimizers, batch, settings = job
         rough = [(len(shape), shape.numel().bit_length(), dtype) for shape, dtype in batch]
-        rough_job = parameters, modules, optimizers, rough, settings, self._rank, sys.argv[0]
+        rough_job = (
+            parameters,
+            modules,
+            optimizers,
+            rough,
+            settings,
+            self._rank,
+            sys.argv[0],
+            self._config.override_checkpointing,
+        )
         self.fingerprint = self._hash(rough_job, 0, False)
         self._path = platformdirs.user_cache_path("teraio") / "traces" / f"{self.fingerprint[:32]}.json"
         with suppress(ConfigError):  # there is none, or it is damaged

@@ -112,6 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--no-advice", dest="advise", action="store_false", help="do not try other set-ups")
     command.add_argument("--json", action="store_true", help="print one JSON object")
     command.add_argument("--no-recompute", dest="recompute", action="store_false", help="only offload")
+    command.add_argument(
+        "--no-override-checkpointing",
+        dest="override_checkpointing",
+        action="store_false",
+        help="run every checkpointed function twice",
+    )
     command.add_argument("--save", type=Path, metavar="FILE", help="keep the plan for `teraio report`")
     command.set_defaults(run=_estimate)
 

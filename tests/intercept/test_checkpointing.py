@@ -10,7 +10,19 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import ACCELERATOR, KIB, MIB, Model, Net, assert_same_bits, batches, bits, compare, exported
+from support import (
+    ACCELERATOR,
+    KIB,
+    MIB,
+    Model,
+    Net,
+    assert_same_bits,
+    batches,
+    bits,
+    compare,
+    exported,
+    needs_a_real_device,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -164,6 +176,11 @@ def dropout(_, __, hidden):
     return nn.functional.dropout(hidden)
 
 
+def counting(job, layer, hidden):
+    layer.calls = getattr(layer, "calls", 0) + 1
+    return Job.inside(job, layer, hidden * (1 + (layer.calls > STEPS + 1)))
+
+
 def unseen_kernel(_, layer, hidden):
     """Stands for a Triton kernel that updates statistics through their pointer."""
     unseen(layer.count.data.add_, 1)
@@ -208,6 +225,7 @@ def test_a_second_pass_that_comes_to_matter_runs(name):
 
 STEADY_HAZARDS = {
     "it reads Python's state": hazard(inside=lambda job, _, x: Job.inside(job, _, x * job.dice.random())),
+    "it counts its calls, and later acts on that": hazard(inside=counting),
     "a kernel writes a buffer unseen": hazard(
         inside=lambda job, layer, x: Job.inside(job, layer, unseen_kernel(job, layer, x))
     ),
@@ -250,6 +268,15 @@ def test_a_setting_that_changes_before_backward():
         torch.set_flush_denormal(False), torch.backends.cudnn.__setattr__("deterministic", False)
 
     assert run(restoring("late_change", flush, undo)).calls[LATE - 1 :] == [ONCE, TWICE, TWICE]
+
+
+def test_a_loop_inside_one_autocast_has_its_cache_emptied_as_in_stock():
+    class InOneAutocast(Job):
+        def train(self, steps):
+            with torch.autocast(ACCELERATOR, torch.bfloat16):
+                return super().train(steps)
+
+    assert run(InOneAutocast).calls[-1] == ONCE
 
 
 @contextmanager
@@ -365,6 +392,23 @@ def test_kept_tensors_are_offloaded_like_any_others(settings, caplog):
     assert len(calls) == len(stats.plan.kept) == 4 and stats.plan.prediction.host_written["activations"]
     assert stats.measured.ssd_written == 0 < stats.measured.host_written
     assert "4 checkpointed calls a batch run once" in caplog.text
+
+
+@needs_a_real_device
+def test_compiled_blocks_run_once_too():
+    def scenario(side):
+        torch.compiler.reset()
+        model = Model(depth=2, dropout=0.1)
+        compiled = {block: torch.compile(block) for block in model.net.blocks}
+        model.net.run_block = lambda block, x: checkpoint(
+            lambda x: (calls.append(None), compiled[block](x))[1], x, use_reentrant=False
+        )
+        model.on_train_batch_start = lambda *_: calls.clear()
+        return side.fit(model, batches(5))
+
+    calls = []
+    compare(scenario, memory_budget=3 * MIB, host_memory=32 * MIB)
+    assert len(calls) == 2
 
 
 def test_a_stored_trace_is_audited_before_anything_is_kept():

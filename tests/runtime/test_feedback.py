@@ -8,7 +8,7 @@ from functools import partial
 import lightning as L
 from support import MIB, Model, batches, compare
 
-from teraio_lightning.planner.measurement import Span
+from teraio_lightning.planner.measurement import Measurement, Span
 from teraio_lightning.runtime.meter import Meter
 from teraio_lightning.session import Session
 
@@ -49,7 +49,7 @@ def test_a_slow_drive(monkeypatch, caplog):
 
 def test_time_outside_stalls_is_reported_and_changes_no_plan(monkeypatch, caplog):
     first, last, log = run_with(monkeypatch, caplog, lambda step: replace(step, seconds=step.seconds + 4))
-    assert "the host 4." in log and last is first
+    assert "unexplained 4." in log and "the host" not in log and last is first
 
 
 def test_a_small_loss_is_not_worth_planning_again(monkeypatch, caplog):
@@ -79,3 +79,19 @@ def test_steps_are_held_to_the_cap_on_writes(caplog):
         )
     assert all(0 < step.ssd_written <= step.seconds * 1e12 / 86400 for step in steps) and len(steps) == 4
     assert "max_ssd_writes costs" in caplog.text
+
+
+def test_each_second_that_is_lost_has_one_cause():
+    spans = {
+        "stall": [(0, 1), (2, 4), (5, 9)],
+        "SSD read": [(2, 7)],
+        "compaction": [(5, 10)],
+        "idle": [(3, 4), (11, 17)],
+    }
+    spans = tuple(Span(track, *times, 0) for track, some in spans.items() for times in some)
+    assert Measurement(20, 7, *[0] * 7, spans).losses() == {
+        "waiting for the host link": 1,
+        "waiting for the drive": 2,
+        "compaction": 5,
+        "the host": 6,
+    }

@@ -5,7 +5,8 @@ import gc
 import pytest
 
 from teraio_lightning.backends.cpu import CpuDevice
-from teraio_lightning.runtime.timer import OperatorTimer, Stamps
+from teraio_lightning.planner.trace import Op, Trace
+from teraio_lightning.runtime.timer import OperatorTimer, Stamps, with_faster_host
 
 
 @pytest.fixture(autouse=True)
@@ -56,4 +57,15 @@ def test_a_full_garbage_collection_is_nobodys_time(in_gap, in_operator):
     timer.add(Stamps(0.01 + in_gap, [(0.01 + in_gap, 0.52)], in_gap, False, False))
     timer.add(Stamps(0.52, [(0.52, 0.53)], 0, False, False))
     assert timer.finish() == pytest.approx([0.01, 0, 0.01], abs=1e-3)
-    assert sum(timer.launches) < 1e-3
+    assert sum(launch.host_seconds for launch in timer.launches) < 1e-3
+
+
+def test_a_faster_host_shortens_only_the_operators_that_waited_for_it():
+    timer = OperatorTimer(RunsAhead(), distributed=False)
+    for now, kernel, host in ((0, 1, 0), (1, 1, 8), (2, 9, 4), (11, 1, 4)):
+        timer.add(Stamps(now, [(now, now + kernel)], host, False, False))
+    trace = Trace(tuple(Op("mm", seconds, (), ()) for seconds in timer.finish()), ())
+    faster = with_faster_host(trace, timer.launches, 0.25)
+    assert [op.seconds for op in trace.ops] == pytest.approx([1, 8, 12, 1], abs=1e-3)
+    assert faster.host_seconds == pytest.approx(4, abs=1e-3)
+    assert 12 < faster.seconds < 16 and faster.ops[-1].seconds == 1

@@ -68,7 +68,11 @@ def test_any_module_with_a_step_function():
 
 def test_checkpointing_and_a_4_bit_base():
     job = {"lora_rank": 16, "precision": "bf16-mixed", "batch_size": 4}
-    plain, checkpointed = estimate(CONFIG, **job), estimate(CONFIG, gradient_checkpointing=True, **job)
+    plain, kept = estimate(CONFIG, **job), estimate(CONFIG, gradient_checkpointing=True, **job)
+    assert (kept.demand, kept.step_seconds) == pytest.approx((plain.demand, plain.step_seconds), rel=0.1)
+    assert "run once instead of twice" in str(kept)
+    job["override_checkpointing"] = False
+    checkpointed = estimate(CONFIG, gradient_checkpointing=True, **job)
     packed = estimate(CONFIG, gradient_checkpointing=True, load_in_4bit=True, **job)
     assert (
         checkpointed.demand < 0.6 * plain.demand

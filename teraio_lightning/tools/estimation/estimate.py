@@ -64,6 +64,7 @@ def estimate(
     ssd_bandwidth: Size | None = None,
     host_memory: Size | None = None,
     recompute: bool = True,
+    override_checkpointing: bool = True,
     optimizer: str = "adamw",
     lora_rank: int | None = None,
     chunked_loss: bool = False,
@@ -99,6 +100,7 @@ def estimate(
         ssd_bandwidth: For each GPU, in each direction. The default is one PCIe 4 drive for all.
         host_memory: The host RAM tier of each GPU. The default is none.
         recompute: Whether the plan may drop activations and compute them again.
+        override_checkpointing: Whether a function under gradient checkpointing may run only once.
         optimizer: "adamw", "adamw-8bit", "adafactor" or "sgd", for a config or with `step`.
         lora_rank: Trains adapters of this rank on all linear layers, for a config.
         chunked_loss: Makes logits for 2,048 tokens at a time, for a config.
@@ -165,7 +167,7 @@ def estimate(
             ssd_duplex=drive.duplex if drive.read else 2,
             sparing=SPARING_UNDER_ALLOWANCE,
         )
-    machine = replace(machine, **given)
+    job, machine = replace(job, overrides=override_checkpointing), replace(machine, **given)
     if not (machine.ssd_read or machine.host_memory):
         raise ConfigError("Without a drive or a host tier, tensors have nowhere to go. Give ssd_bandwidth.")
     stored, seconds, ideal, written = _simulate(job, machine, recompute)

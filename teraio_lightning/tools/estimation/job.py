@@ -31,6 +31,7 @@ class Job:
     gpu: Gpu
     devices: int
     budget: int
+    overrides: bool = True  # its gradient checkpointing
 
     @classmethod
     def of_run(cls, trace: Trace, budget: int) -> Job:
@@ -52,8 +53,10 @@ class Job:
     @cached_property
     def trace(self) -> Trace:
         """Of a step with at most `DISTINCT_BATCHES`, unless it is a real run's."""
-        if isinstance(self.model, Trace):
-            return self.model
+        trace = self.model if isinstance(self.model, Trace) else self._traced()
+        return trace if self.overrides else replace(trace, regions=())
+
+    def _traced(self) -> Trace:
         with quiet():
             half = self.precision != "32-true"
             module = from_config(self.model, self.setup, half=half) if self.is_config else self.model
