@@ -267,6 +267,11 @@ def graph_of(region: Any) -> torch.fx.Graph | None:
     return getattr(getattr(region, "_original_gm", None), "graph", None)
 
 
+def is_backward_graph(region: Any) -> bool:
+    """Of a `CompiledFxGraph`. A forward graph runs during backward too, as a checkpoint's second pass."""
+    return bool(region.fx_kwargs["is_backward"])
+
+
 def generated_modules(region: Any) -> list[ModuleType]:
     """Those that Inductor has loaded from this `CompiledFxGraph`'s code."""
     from torch._inductor.codecache import PyCodeCache

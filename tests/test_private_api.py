@@ -126,6 +126,8 @@ def test_every_patch_has_its_target_and_is_undone(name):
 
     if name == "cuda_setting" and not torch.backends.cuda.is_built():
         pytest.skip("tests/gpu/test_cuda_training.py has this one")
+    if name == "checkpoint_impl" and not private.CHECKPOINT_HAS_IMPL:
+        pytest.skip("tests/intercept/test_checkpointing.py has this one, on the CUDA build")
     before = values()
     with patched(name, lambda original, *args, **kwargs: original(*args, **kwargs)):
         assert before[0] is not None and values()[0] is not before[0]

@@ -41,6 +41,8 @@ class Scratch {
     taken -= freed, in_use_ -= freed, status->resident -= freed, thread.kernel_has_freed |= freed > 0;
   }
 
+  void ignore_frees() { in_use_ = taken ? bytes_in_use() : 0; }  // those since then, which made room
+
   // `track_results` returns their size. If the kernel has kept more, as cuBLAS does, that stays off the map.
   template <class Track>
   void end(Track&& track_results) {
@@ -89,10 +91,11 @@ auto allocate_with_room(int64_t size, DeviceKind kind, Allocate&& allocate) {
   int64_t wanted = is_large || !scratch ? size : std::min(scratch->small += size, kLargestSmallBlock);
   std::optional<Lock> lock;
   if (is_large || !fits(wanted)) lock.emplace();
-  if (is_large && scratch) scratch->note_frees();
+  if (lock && scratch) scratch->note_frees();
   if (lock && status->enabled && (!fits(wanted) || !is_contiguous(size) || is_check_due(size))) {
     bool through_python = orders->recording || orders->troubled || orders->in_pool;
     may_try = through_python ? wake("make_room", {}, wanted) : make_room(wanted, kForAKernel);
+    if (scratch) scratch->ignore_frees();
   }
   if (auto memory = may_try ? persist(size, allocate) : std::nullopt) {
     int64_t address = reinterpret_cast<int64_t>(start_of(*memory));

@@ -112,7 +112,7 @@ class Call {
     arguments_.assign(stack_.begin() + first_, stack_.end());  // which the kernel takes off the stack
     for (size_t at = 0; at < arguments_.size(); ++at) {
       const c10::IValue& value = arguments_[at];
-      bool writes = facts_.writes(at);
+      bool writes = teraio::writes(facts_, at);
       if (facts_.copies && orders->unverified && names_host(value, writes)) flags_ |= kToHost;
       if (value.isStorage()) foreign_.push_back(value.toStorage().unsafeGetStorageImpl());
       if (facts_.shape_only) continue;

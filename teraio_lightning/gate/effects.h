@@ -21,7 +21,7 @@ class Effects {
   void before(const Facts& facts, c10::ArrayRef<c10::IValue> arguments, bool on_device) {
     for (size_t at = 0; at < arguments.size() && (region || facts.written); ++at) {
       const c10::IValue& value = arguments[at];
-      if (facts.writes(at)) for_each_storage(value, [&](Storage storage) { note_write(storage); });
+      if (writes(facts, at)) for_each_storage(value, [&](Storage storage) { note_write(storage); });
       if (!region) continue;
       region->must_repeat |= facts.collective || value.isGenerator();
       if (on_device || (value.isTensor() && value.unsafeToTensorImpl()->pyobj_slot()->load_pyobj()))
@@ -37,7 +37,7 @@ class Effects {
 
   void note_write(Storage storage) {
     std::lock_guard lock(mutex_);
-    if (orders->notes_effects) written_at_[storage] = ++writes;
+    if (orders->notes_effects) written_at_[storage] = ++write_count;
   }
 
   void forget_writes() {
@@ -53,7 +53,7 @@ class Effects {
     });
   }
 
-  std::atomic<int64_t> writes = 0;
+  std::atomic<int64_t> write_count = 0;
 
  private:
   static void note_use(Storage storage) {

@@ -158,7 +158,7 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
         std::exchange(effects.region, {}).value_or(Effects::Region{.must_repeat = true});
     return must_repeat ? std::vector<Storage>{nullptr} : std::vector(older.begin(), older.end());
   });
-  def("count_writes", [] { return effects.writes.load(); });
+  def("count_writes", [] { return effects.write_count.load(); });
   def("note_write", [](Storage storage) { effects.note_write(storage); });
   def("forget_writes", [] { effects.forget_writes(); });
   def("is_written_since",

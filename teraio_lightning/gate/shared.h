@@ -26,9 +26,11 @@ struct Facts {
   const char* name;
   int64_t number, written;
   bool builtin, library, collective, shape_only, per_tensor, is_cast, copies, wakes, random, replayable;
-
-  bool writes(size_t argument) const { return written >> std::min<size_t>(argument, 63) & 1; }
 };
+
+inline bool writes(const Facts& facts, size_t argument) {
+  return facts.written >> std::min<size_t>(argument, 63) & 1;
+}
 
 struct Orders {
   int64_t device_kind, device_index, simulated, min_size, slice_size, limit, plentiful, check_at, cache_limit;

@@ -45,7 +45,6 @@ WRITE_PRICE, _READ_PRICE, _HOST_PRICE = 0.03, 5e-4, 1e-4
 _RECOMPUTE_PRICE = 2e-3
 _COST_RESOLUTION = 1.3  # recomputation costs within this factor share a variable
 _LEAST_OVERRUN = 1e-3  # that is no rounding error, in hundredths of the memory
-_MOST_ROUNDED_UP = 0.5  # likewise. A large tensor may be wanted in part since only that much is back in time
 _OVERRUN_PRICE = 1e3  # of exceeding memory where one operator alone does
 
 
@@ -387,6 +386,12 @@ class Relaxation:
         fates = [STAY] * len(sizes)
         copied: dict[int, int] = {}  # the tier that each version was last sent to
         carried: dict[tuple[int, bool], float] = defaultdict(float)  # by fate, and whether frozen
+        # Only a part of a tensor can be back in time if its period is brief, and that is not rounded up.
+        clock = np.cumsum(np.tile(self._workload.seconds, 3)) / self._seconds
+        idle = (clock[periods.end - 1] - clock[periods.start]) * self._bytes
+        is_brief = {RECOMPUTE: idle < 0} | {
+            tier: idle * rates[_READ] < 2 * periods.size for tier, rates in self._rates.items()
+        }
         homes, room = {}, 0.0  # of frozen versions
         for column, indices in self._homes:
             room += amounts[column]
@@ -406,7 +411,7 @@ class Relaxation:
                     # Writes under a cap are rounded down, and all else to the nearest.
                     rounding = 1 if kind == (SSD, False) and self._machine.write_cap else 2
                     for index in free:
-                        if sizes[index] <= min(rounding * wanted, wanted + _MOST_ROUNDED_UP * self._bytes):
+                        if sizes[index] <= (1 if is_brief[fate][index] else rounding) * wanted:
                             taken.append(index)
                             wanted -= sizes[index]
                     free, carried[kind] = taken, wanted

@@ -10,7 +10,6 @@ from teraio_lightning.planner.relaxation import HOST, SSD, STAY
 from teraio_lightning.planner.schedule import Schedule, away
 
 _JITTER = 0.5  # how much slower than planned a link may be, where there is room to allow for it
-_UNFILLED = 0.04  # of the memory, which reads that merely come early leave to compaction
 _LEAD = 1 / 8  # of a batch, times the slack
 
 
@@ -26,7 +25,7 @@ def time_reads(
     gone = np.minimum(_writes_end(workload, machine, fates, clock), fetch_at)
     chosen = fates != STAY
     room = (
-        int(machine.memory * (1 - _UNFILLED))
+        machine.memory
         - workload.demand
         + spread(length, gone[chosen], fetch_at[chosen], periods.size[chosen])
     )

@@ -27,7 +27,7 @@ from teraio_lightning.torch_private import (
     define_for_good,
     generated_modules,
     graph_of,
-    in_backward,
+    is_backward_graph,
     never_compile,
     schema_of,
     storage_of,
@@ -134,7 +134,7 @@ class _Region:
         """Those that the graph may write, and the others."""
         if not self._is_pure:
             return tensors, []
-        if not in_backward():
+        if not is_backward_graph(self._graph):
             return [], tensors
         # A backward pass may put its results in what the forward pass saved.
         written: list[Tensor] = []

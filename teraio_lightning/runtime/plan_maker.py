@@ -48,7 +48,11 @@ class PlanMaker:
 
     def plan(self, trace: Trace, reason: str, *, training: bool = True, keeps: bool = False) -> Plan:
         """`reason` follows "planning" in the log. A plan that `keeps` may leave out second passes."""
-        memory, limit, keeps = self._memory, self._budget.limit, keeps and self._overrides
+        memory, limit, keeps = (
+            self._memory,
+            self._budget.limit,
+            keeps and self._overrides and bool(trace.regions),
+        )
         planner = partial(
             plan_with_regions if keeps else make_plan, trace, recompute=self._recompute and training
         )

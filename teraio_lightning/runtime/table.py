@@ -55,7 +55,7 @@ class Table:
                 sources[position].update(recipe.sources)
         workspaces = {t.born: t.size for t in trace.tensors if t.name == WORKSPACE and not t.movable}
         # Stalls and recipes take time too.
-        rate = plan.machine.host_link * plan.prediction.seconds / trace.seconds
+        rate = plan.machine.host_link * plan.prediction.seconds / (trace.seconds or 1)
 
         self.expected, self.evictions, slots = list[Expected](), list[Eviction](), list[int]()
         for at, op in enumerate(trace.ops):

@@ -166,7 +166,7 @@ def test_downloads_are_queued_at_the_pace_of_the_plan_or_when_their_room_is_want
             (TensorRecord(size, "weights", "", True),) * 6,
         )
         moves = tuple(Move(slot, 0, None, 3, "host") for slot in range(6))
-        machine, prediction = Machine(0, 0, 0, host_link=size), SimpleNamespace(share_of_ideal=1)
+        machine, prediction = Machine(0, 0, 0, host_link=size), SimpleNamespace(seconds=trace.seconds)
         table, written = Table(trace, Plan(machine, moves, (), prediction, 0)), []
 
         def follow():

@@ -398,7 +398,7 @@ def test_kept_tensors_are_offloaded_like_any_others(settings, caplog):
 def test_compiled_blocks_run_once_too():
     def scenario(side):
         torch.compiler.reset()
-        model = Model(depth=2, dropout=0.1)
+        model = Model(optimizer=partial(torch.optim.SGD, lr=0.1), depth=2, dropout=0.1)
         compiled = {block: torch.compile(block) for block in model.net.blocks}
         model.net.run_block = lambda block, x: checkpoint(
             lambda x: (calls.append(None), compiled[block](x))[1], x, use_reentrant=False
@@ -407,7 +407,7 @@ def test_compiled_blocks_run_once_too():
         return side.fit(model, batches(5))
 
     calls = []
-    compare(scenario, memory_budget=3 * MIB, host_memory=32 * MIB)
+    compare(scenario, memory_budget=2 * MIB, host_memory=32 * MIB)
     assert len(calls) == 2
 
 

@@ -118,7 +118,7 @@ def dropped_product(session, source, factor=2):
             Machine(0, 0, 0),
             (),
             (Recipe(output, 0, 1, (0,), tuple(inputs)),),
-            SimpleNamespace(share_of_ideal=1),
+            SimpleNamespace(seconds=trace.seconds),
             0,
         ),
     )

@@ -109,7 +109,7 @@ def test_a_triton_launch_gets_its_tensors(monkeypatch):
     with open_session(memory_budget=MIB, min_tensor_size=KIB) as session:
         graphs, graph = (
             compiled.CompiledGraphs(session.memory),
-            SimpleNamespace(source_code=source, constants=None),
+            SimpleNamespace(source_code=source, constants=None, fx_kwargs={"is_backward": False}),
         )
         with graphs.installed():
             inputs = [100 * KIB, torch.zeros(100 * KIB, device=ACCELERATOR)]
