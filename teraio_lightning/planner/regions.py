@@ -44,6 +44,8 @@ def plan_with_regions(trace: Trace, machine: Machine, *, recompute: bool = True)
     cap = min(written / own.prediction.seconds + NEXT_TO_NOTHING, machine.write_cap or inf)
     # A job that fits leaves the drive alone.
     ample = replace(machine, write_cap=cap, ssd_read=machine.ssd_read * bool(own.moves))
+    if any(own.prediction.ssd_read.values()):  # where what compaction evicts is slow to come back
+        ample = replace(ample, memory=int(machine.memory * (1 - _RESERVE)))
     excess = max(own.prediction.demand - machine.memory, 0) + int(machine.memory * _CRUMBS)
     modest = replace(ample, host_memory=min(excess, machine.host_memory))
     for chosen, plan in _plans(trace, ample, modest, recompute):

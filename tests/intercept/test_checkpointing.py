@@ -407,7 +407,7 @@ def test_compiled_blocks_run_once_too():
         return side.fit(model, batches(5))
 
     calls = []
-    compare(scenario, memory_budget=2 * MIB, host_memory=32 * MIB)
+    compare(scenario, memory_budget=16 * MIB, offloads=False)
     assert len(calls) == 2
 
 
