@@ -40,12 +40,13 @@ inline at::Tensor exchange_random_state(const at::Tensor& next = {}) {
   return state;
 }
 
-// The bytes that hold the settings which can change a kernel's result, such as TF32.
+// The bytes that hold the settings which can change a kernel's result, such as TF32, but for the default
+// dtype.
 inline std::string settings_bytes() {
   at::Context& context = at::globalContext();
   volatile float denormal = std::numeric_limits<float>::denorm_min();
   auto backend = orders->device_kind == kCuda ? at::Float32Backend::CUDA : at::Float32Backend::MKLDNN;
-  int others[] = {at::get_num_threads(), int(c10::get_default_dtype_as_scalartype()), denormal * 3 == 0,
+  int others[] = {at::get_num_threads(), denormal * 3 == 0,
                   int(context.float32Precision(backend, at::Float32Op::MATMUL)),
                   int(context.float32Precision(backend, at::Float32Op::CONV))};
   std::string bytes(reinterpret_cast<const char*>(&context), sizeof context);
@@ -179,7 +180,7 @@ class Recipes {
 
   // Python reads and numbers the settings (runtime/settings.py). It is asked again only when they are new.
   int64_t present_settings() {
-    std::string bytes = settings_bytes();
+    std::string bytes = settings_bytes() + char(c10::get_default_dtype_as_scalartype());
     if (!known_settings.count(bytes)) known_settings.emplace(bytes, wake("read_settings"));
     return known_settings.at(bytes);
   }

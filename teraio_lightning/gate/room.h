@@ -80,14 +80,19 @@ inline void clear(int64_t start, int64_t stop, const Refs& entries) {
   for (const Ref& entry : entries) residency.wait(*entry), residency.free(*entry);
 }
 
-// False if there is no range of `size` bytes that costs less to clear than copying `most` bytes.
+// Clears the cheapest range of `size` bytes, if that costs less than copying `most` bytes. False if it has
+// not.
 inline bool clear_the_cheapest(int64_t size, double most) {
+  // Drawing the map is slow, and a few copies can do without a kernel's temporaries.
+  int64_t more = unexplained_bytes();
+  if (more < 0 || (more && (most == kNever || free_elsewhere < 0 || !thread.kernel_has_freed)))
+    wake("map_the_pool");
   std::vector<Record*> records;
-  int64_t stop = pool.choose(block_size(size), most, records);
+  int64_t stop = is_contiguous(size) ? 0 : pool.choose(block_size(size), most, records);
   Refs entries;
   for (Record* record : records) entries.push_back(static_cast<Entry*>(record)->ref());
   if (stop) link.stall([&] { clear(stop - block_size(size), stop, entries); }, kCompaction);
-  return stop;
+  return is_contiguous(size);
 }
 
 // Sees to it that the main stream's pool has `size` bytes in one piece, if it can: by a few copies, else by
@@ -95,13 +100,9 @@ inline bool clear_the_cheapest(int64_t size, double most) {
 inline bool make_contiguous(int64_t size, bool can_wait) {
   constexpr double kCheap = 8;  // bytes copied on the device, for each byte that is wanted
   do {
-    if (free_until(is_contiguous, size, false)) return true;
-    if (int64_t more = unexplained_bytes(); more < 0 || (more && !thread.kernel_has_freed))
-      wake("map_the_pool");
-    if (is_contiguous(size) || clear_the_cheapest(size, size * kCheap) || can_wait)
-      return is_contiguous(size);
-  } while (residency.wait_for_download(true));
-  return clear_the_cheapest(size, kNever) && is_contiguous(size);
+    if (free_until(is_contiguous, size, false) || clear_the_cheapest(size, size * kCheap)) return true;
+  } while (!can_wait && residency.wait_for_download(true));
+  return !can_wait && clear_the_cheapest(size, kNever);
 }
 
 inline bool is_check_due(int64_t size) { return status->ever_allocated + size > orders->check_at; }

@@ -190,7 +190,7 @@ class _KeptRegion(_Region):
 
     def _arrive(self, saved: _Saved, site: Site) -> Any:
         self._storages = impls_under([each.value for each in self._values()])
-        is_trusted = site.is_audited and not (site.differs or self._is_given_up)
+        is_trusted = self._first.default_dtypes() in site.audited and not (site.differs or self._is_given_up)
         if not (is_trusted and self._first.would_repeat(self._storages)):
             self._release()
         else:  # leaving autocast may empty its cache of casts, and a second pass would do that
@@ -245,7 +245,7 @@ class _AuditedRegion(_Region):
         site.differs |= numbers != self._first.state.numbers()  # as where a module counts its calls
         for record, before in zip(buffers, checksums, strict=True):  # a kernel may have written them unseen
             site.differs |= before is None or not exclusively(self._inspect, record, has_checksum, before)
-        site.is_audited = True
+        site.audited.add(self._first.default_dtypes())
         for recorder, start in starts:
             recorder.note_second_pass(self._second, start)
         return tensor

@@ -63,7 +63,7 @@ class FirstPass:
 
     def __init__(self, writes: UnseenWrites, device: torch.device) -> None:
         self._writes, self._device = writes, device
-        self._is_repeatable = False
+        self._is_repeatable, self._dtype = False, torch.get_default_dtype()
 
     @contextmanager
     def watching(self, call: CheckpointCall, snapshots: Snapshots) -> Iterator[None]:
@@ -80,6 +80,10 @@ class FirstPass:
 
     def note_save(self) -> None:
         self._at_last_save = native.count_writes()
+
+    def default_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """Its own, and that of a second pass that began now."""
+        return self._dtype, torch.get_default_dtype()
 
     def has_read(self, storage: int) -> bool:
         """As opposed to having made it."""

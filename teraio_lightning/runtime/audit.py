@@ -22,7 +22,8 @@ _CAST = "aten._to_copy.default"
 class Site:
     """All calls of one function on one kind of module."""
 
-    is_audited: bool = False
+    # The default dtypes in each audited call's two passes. Lightning's "bf16-true" sets it for the first.
+    audited: set[tuple[torch.dtype, torch.dtype]] = field(default_factory=set)
     differs: bool = False  # some call's second pass was not like its first
 
 
@@ -61,5 +62,5 @@ def _outline(value: Any) -> object:
         return tuple(map(_outline, value))
     if isinstance(value, torch.Tensor):
         is_strided = value.layout == torch.strided and not value.is_nested
-        return (value.shape, value.stride(), value.storage_offset()) if is_strided else None
+        return value.dtype, is_strided and (value.shape, value.stride(), value.storage_offset())
     return repr(value) if isinstance(value, (int, float, complex, str, torch.dtype)) else None

@@ -279,6 +279,22 @@ def test_a_loop_inside_one_autocast_has_its_cache_emptied_as_in_stock():
     assert run(InOneAutocast).calls[-1] == ONCE
 
 
+@pytest.mark.parametrize(("scale", "last"), [(0.1, ONCE), (None, TWICE)])
+def test_a_default_dtype_for_the_forward_pass_alone_matters_only_if_it_is_used(scale, last):
+    class InHalf(Job):
+        def inside(self, layer, hidden):
+            return super().inside(layer, hidden + (scale or torch.full((WIDTH,), 0.1, device=ACCELERATOR)))
+
+        def forward(self, x):
+            try:
+                torch.set_default_dtype(torch.bfloat16)
+                return super().forward(x)
+            finally:
+                torch.set_default_dtype(torch.float32)
+
+    assert run(InHalf).calls[-1] == last
+
+
 @contextmanager
 def with_lossy_hooks():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.bfloat16(), lambda x: x.float()):
@@ -378,12 +394,16 @@ def checkpointed_fit(side, calls, count=6, **settings):
 
     net = Net(dropout=0.1)
     net.run_block = run_block
+    for block in net.blocks:  # the stand-in's kernel would take it from the default dtype, unlike a real one
+        block.norm2.eps = 1e-6
     model = Model(net)
     model.on_train_batch_start = lambda *_: calls.clear()
     return side.fit(model, batches(count), **settings)
 
 
-@pytest.mark.parametrize("settings", [{}, {"precision": "bf16-mixed", "accumulate_grad_batches": 2}])
+@pytest.mark.parametrize(
+    "settings", [{"precision": "bf16-true"}, {"precision": "bf16-mixed", "accumulate_grad_batches": 2}]
+)
 def test_kept_tensors_are_offloaded_like_any_others(settings, caplog):
     calls = []
     with caplog.at_level("INFO"):
