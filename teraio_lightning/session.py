@@ -203,7 +203,8 @@ class Session:
 
     def _between_batches(self) -> None:
         self.signals.run_waiting(between_batches=True)
-        collect_if_overdue()
+        has_garbage, self.steps.has_left_garbage = self.steps.has_left_garbage, False
+        collect_if_overdue(fully=has_garbage)
 
     def _open(self, device: torch.device) -> None:
         rank = self._rank = self._rank or Rank.from_launcher()

@@ -22,7 +22,6 @@ import torch
 from torch import Tensor
 
 from teraio_lightning.gate.library import is_watching, native, note_effects
-from teraio_lightning.intercept.module_state import Snapshots
 from teraio_lightning.intercept.second_pass import FirstPass, UnseenWrites
 from teraio_lightning.memory.checksum import checksum, has_checksum
 from teraio_lightning.memory.record import StorageRecord
@@ -54,7 +53,6 @@ class Checkpoints:
     def __init__(self, executor: Executor) -> None:
         self.memory, self.step, self.audit = executor.memory, executor.step, Audit()
         self.writes = UnseenWrites(lambda: self.step.is_updating())
-        self.snapshots = Snapshots()
         self.sites: dict[object, Site] = defaultdict(Site)
         self._regions = weakref.WeakValueDictionary[int, _Region]()  # the oldest first
 
@@ -84,7 +82,6 @@ class Checkpoints:
         number, step.regions = step.regions, step.regions + 1
         if not number:
             self.audit = Audit()
-            self.snapshots.start_batch()
         if not (step.audits or number in step.kept):
             return frame
         if not self._regions:
@@ -131,7 +128,7 @@ class _Region(ABC):
             update_wrapper(pack, pack_as_stock)  # PyTorch knows its own hooks by their attributes
             with (
                 torch.autograd.graph.saved_tensors_hooks(pack, self._unpack),
-                self._first.watching(CheckpointCall.of(frame), self._owner.snapshots),
+                self._first.watching(CheckpointCall.of(frame)),
             ):
                 yield
             self._site = self._owner.sites[self._first.state.site]

@@ -23,11 +23,14 @@ def keeping_user_code_out() -> Iterator[None]:
         yield
 
 
-def collect_if_overdue() -> None:
-    """Between batches. I/O threads that are never all idle would otherwise keep the collector paused."""
+def collect_if_overdue(*, fully: bool) -> None:
+    """Between batches. I/O threads that are never all idle would otherwise keep the collector paused.
+
+    After planning a full collection is soon due, and its pause would falsify a step that is measured.
+    """
     (young, middle, _), (most_young, most_middle, _) = gc.get_count(), gc.get_threshold()
-    if young > most_young > 0 and native.wants_collector():
-        gc.collect(int(middle > most_middle))
+    if (fully or young > most_young) and most_young and native.wants_collector():
+        gc.collect(2 if fully else int(middle > most_middle))
 
 
 def _remove_callback() -> None:

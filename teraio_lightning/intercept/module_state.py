@@ -25,16 +25,20 @@ class _Snapshot:
     """
 
     def __init__(self, roots: list[Module]) -> None:
-        self.modules = list({id(module): module for root in roots for module in root.modules()}.values())
-        self.tensors = [
-            t for m in self.modules for some in members_of(m)[1:] for t in some.values() if t is not None
-        ]
-        values = [value for m in self.modules for name, value in vars(m).items() if name not in _BOOKKEEPING]
+        self.modules, seen = list(roots), {id(None), *map(id, roots)}
+        self.tensors, self._views = list[Tensor](), list[Iterable[object]]()
+        values: list[Any] = []
+        for module in self.modules:  # which grows. `Module.modules` would take several times as long
+            children, parameters, buffers = members_of(module)
+            self._views += vars(module).values(), children.values(), parameters.values(), buffers.values()
+            self.tensors += [t for t in (*parameters.values(), *buffers.values()) if t is not None]
+            values += [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+            for child in children.values():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    self.modules.append(child)
         self.tokens = [*map(id, self.modules), *map(id, self.tensors), *map(_token, values)]
         self.numbers = [value for value in values if type(value) in _NUMBERS]
-        self._views: list[Iterable[object]] = [
-            some.values() for m in self.modules for some in (vars(m), *members_of(m))
-        ]
         self._views += filter(None, map(_settings_in, values))
         self._identities = self._read()
 
@@ -46,43 +50,30 @@ class _Snapshot:
         return list(map(id, chain.from_iterable(self._views)))
 
 
-class Snapshots:
-    """Owns those of this batch and the last, which as a rule still hold."""
-
-    def __init__(self) -> None:
-        self._recent, self._older = dict[object, _Snapshot](), dict[object, _Snapshot]()
-
-    def start_batch(self) -> None:
-        self._recent, self._older = {}, self._recent
-
-    def of(self, roots: list[Module]) -> _Snapshot:
-        known = self._recent.get(key := tuple(map(id, roots))) or self._older.get(key)
-        self._recent[key] = known if known and known.holds() else _Snapshot(roots)
-        return self._recent[key]
-
-
 class ModuleState:
     """Owns what the modules that a function and its arguments lead to were like, when it had run."""
 
-    def __init__(self, function: Any, arguments: Iterable[Any], snapshots: Snapshots) -> None:
+    def __init__(self, function: Any, arguments: Iterable[Any]) -> None:
         self._roots, self._cells, self._codes = list[Module](), list[Any](), list[CodeType]()
         self._search((function, *arguments), _DEEPEST)
         self.site = (type(function), *self._codes, *map(type, self._roots))  # the same for alike blocks
-        self._snapshots = snapshots
-        self._tokens, self.storages = self._read()
+        self._snapshot = _Snapshot(self._roots)
+        self._tokens, self.storages = self._read(self._snapshot)
 
     def has_changed(self) -> bool:
-        return self._read() != (self._tokens, self.storages)
+        return self._read(self._present()) != (self._tokens, self.storages)
 
     def numbers(self) -> list[object]:
         """Those among the attributes, as they are now."""
-        return self._snapshots.of(self._roots).numbers
+        return self._present().numbers
 
     def buffers(self) -> list[Tensor]:
         """With the tensors that are plain attributes."""
-        modules = self._snapshots.of(self._roots).modules
-        values = (value for m in modules for value in (*m.buffers(recurse=False), *vars(m).values()))
+        values = (v for m in self._snapshot.modules for v in (*m.buffers(recurse=False), *vars(m).values()))
         return [value for value in values if isinstance(value, Tensor)]
+
+    def _present(self) -> _Snapshot:
+        return self._snapshot if self._snapshot.holds() else _Snapshot(self._roots)
 
     def _search(self, values: Iterable[Any], depth: int) -> None:
         for value in values if depth else ():
@@ -99,11 +90,9 @@ class ModuleState:
             elif type(value) in (list, tuple) and len(value) <= _LONGEST:
                 self._search(value, depth - 1)
 
-    def _read(self) -> tuple[object, list[int]]:
-        snapshot = self._snapshots.of(self._roots)
-        return (snapshot.tokens, [_token(_content(cell)) for cell in self._cells]), impls_under(
-            snapshot.tensors
-        )
+    def _read(self, snapshot: _Snapshot) -> tuple[object, list[int]]:
+        cells = [_token(_content(cell)) for cell in self._cells]
+        return (snapshot.tokens, cells), impls_under(snapshot.tensors)
 
 
 def _content(cell: Any) -> Any:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from teraio_lightning.gate.library import native, unseen
-from teraio_lightning.intercept.module_state import ModuleState, Snapshots
+from teraio_lightning.intercept.module_state import ModuleState
 from teraio_lightning.memory.pins import Condition
 from teraio_lightning.torch_private import CheckpointCall, Storage, impl_of
 
@@ -66,7 +66,7 @@ class FirstPass:
         self._is_repeatable, self._dtype = False, torch.get_default_dtype()
 
     @contextmanager
-    def watching(self, call: CheckpointCall, snapshots: Snapshots) -> Iterator[None]:
+    def watching(self, call: CheckpointCall) -> Iterator[None]:
         self._settings, drawn = native.hash_settings(), self._random_states(call)
         self._at_start = self._at_last_save = native.count_writes()
         try:
@@ -74,7 +74,7 @@ class FirstPass:
             yield
         finally:
             older = native.end_region()
-        self.state = ModuleState(call.function, call.arguments, snapshots)
+        self.state = ModuleState(call.function, call.arguments)
         self._read = older + self.state.storages
         self._is_repeatable = call.is_plain and 0 not in older and drawn == self._random_states(call)
 

@@ -100,11 +100,8 @@ class Phase:
                 self._is_provisional = True
         else:
             self._to_record -= 1
-            if (
-                recording
-                and recording.steady
-                and (off_plan or self._shrunk or (self.plan and self.plan.kept))
-            ):
+            keeps = self.plan and self.plan.kept  # whose steps were not the ones that have been recorded
+            if recording and recording.steady and (off_plan or self._shrunk or keeps):
                 self._consider(recording)
         if self._best is None or self._to_record or not may_freeze:
             return False
@@ -141,12 +138,13 @@ class Phase:
             trace, self._make_plan(trace, f"{self._name} again, {cause}", keeps=self.may_keep), records
         )
 
-    def correct_the_hosts_speed(self, processor_seconds: float) -> bool:
+    def correct_the_hosts_speed(self, processor_seconds: float, *, is_last_try: bool) -> bool:
         """Recording slows the host, and a plan that takes it for slow counts on overlap that it does not get.
 
-        A planned step's processor time is at least the host's. Returns whether that gave a new plan.
+        A planned step's processor time is at least the host's, and a pause may have added to it.
+        Returns whether that gave a new plan.
         """
-        launches, self._launches = self._launches, ()
+        launches, self._launches = self._launches, () if is_last_try else self._launches
         if not (launches and self.trace and self.plan):
             return False
         followed, plan = with_regions_kept(self.trace, self.plan.kept), self.plan
@@ -156,7 +154,7 @@ class Phase:
         faster = with_faster_host(self.trace, launches, scale)
         if self.trace.seconds - faster.seconds < max(_FASTER * self.trace.seconds, _FASTER_SECONDS):
             return False
-        self.trace = faster
+        self.trace, self._launches = faster, ()
         self.plan_again("for the host's measured speed")
         return True
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from math import inf
 
 import numpy as np
 
@@ -28,9 +29,8 @@ _PLANNER_MEMORY = 256 * MIB
 # Where lengths vary, a plan counts on this much of the host link. A longer batch moves more than the plan
 # does, and a shorter one has less time for the same weights.
 _SHARE_OF_LINK = 0.85
-_SMALL_BLOCKS = (
-    0.01  # of the limit. Under a plan, recipes and kept regions make the pool of small blocks grow
-)
+# Of the limit, which a plan leaves unused on a GPU, since recipes make the pool of small blocks grow.
+_SMALL_BLOCKS = 0.01
 
 
 class PlanMaker:
@@ -48,11 +48,8 @@ class PlanMaker:
 
     def plan(self, trace: Trace, reason: str, *, training: bool = True, keeps: bool = False) -> Plan:
         """`reason` follows "planning" in the log. A plan that `keeps` may leave out second passes."""
-        memory, limit, keeps = (
-            self._memory,
-            self._budget.limit,
-            keeps and self._overrides and bool(trace.regions),
-        )
+        memory, limit = self._memory, self._budget.limit
+        keeps = keeps and self._overrides and bool(trace.regions)
         planner = partial(
             plan_with_regions if keeps else make_plan, trace, recompute=self._recompute and training
         )
@@ -64,7 +61,7 @@ class PlanMaker:
             sizes = np.sort([0, *(tensor.size for tensor in trace.tensors if tensor.movable)])
             self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
             memory.check_device()
-        machine = self._machine(with_drive=Lifetimes(trace).plain.peak_demand > self._budget.limit)
+        machine = self._machine(Lifetimes(trace).plain.peak_demand)
         self._log(f"planning {reason} ({len(trace.ops):,} operators)")
         run_postponed()
         if memory.device.reads_host:  # the planner works in the memory that the budget is for
@@ -90,12 +87,12 @@ class PlanMaker:
         exchange = exchange_seconds(trace, ranks, machine.host_link, sharded=sharded)
         return describe_choice(ranks, plan.prediction.seconds + exchange, other, sharded=sharded)
 
-    def _machine(self, *, with_drive: bool = True) -> Machine:
-        """A job that fits as it is written leaves the drive unmeasured, and unused."""
+    def _machine(self, demand: float = inf) -> Machine:
+        """A job whose `demand` fits as it is written leaves the drive unmeasured, and unused."""
         store = self._memory.store
         memory = int(self._budget.limit * (1 - _SMALL_BLOCKS * bool(self._memory.device.allocator)))
         machine = Machine(memory, 0, 0, store.host.usable, UNMEASURED, self._write_cap, sparing=self._sparing)
-        if store.files and not with_drive:
+        if store.files and demand <= memory:
             machine = replace(machine, ssd_read=UNMEASURED, ssd_write=UNMEASURED)
         elif store.files:
             drive = store.share_of_speed()

@@ -27,6 +27,7 @@ from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.write_limit import WriteLimit
 
 _LONGEST_STEP = 1024  # batches; ends the trace of a loop that never steps its optimizers
+_MANY_OPERATORS = 2000
 _GROWN = 1.01  # times the activations that the plan was made for
 _LONG_STALLS = 15.0  # seconds in a profiled step, which are worth making a plan that lasts one step
 
@@ -77,6 +78,7 @@ class Steps:
         self.on_step: list[Callable[[Measurement], None]] = []
         self.inference_plan: Plan | None = None  # the latest, as long as nothing has been trained
         self.has_updated = False  # whether an optimizer has stepped in the running batch
+        self.has_left_garbage = False  # recording and planning have, enough to set off a full collection soon
         self.is_trial = False  # the run ends after a few steps, and is to show what the job is like today
         self._index, self._window = 0, 1  # of that batch in its step, and the step's usual length
         self._measured: Measurement | None = None
@@ -206,7 +208,7 @@ class Steps:
         if step and typical and not frozen:
             frozen = self._learn_from(step)
         if frozen and training.trace and training.plan:
-            self._measured = None
+            self._measured, self.has_left_garbage = None, len(training.trace.ops) > _MANY_OPERATORS
             self.plan_file.save(training.trace, training.plan)
             self._announce(
                 training.trace, training.plan, f"plan frozen after step {number or training.steps}"
@@ -221,7 +223,8 @@ class Steps:
         ):
             return False
         self._explain(self._feedback.note(plan, step))
-        if self._feedback.steps and training.correct_the_hosts_speed(step.processor_seconds):
+        steps = self._feedback.steps
+        if steps and training.correct_the_hosts_speed(step.processor_seconds, is_last_try=steps > 2):
             return True
         if self._feedback.is_other_way_faster(training.growth(), lengths_vary=self._planner.lengths_vary):
             training.may_keep = not plan.kept

@@ -363,6 +363,15 @@ def test_a_graph_that_never_gets_its_backward_pass_is_freed():
     assert run(Forgetful).seen == [True] * (STEPS - LATE)
 
 
+def test_a_model_that_the_script_deletes_is_freed():
+    with offload(memory_budget="8MiB", offload_dirs="ssd", profile_steps=2):
+        (job := Job()).train()
+        calls, weight = job.calls, weakref.ref(job.layers[0].linear.weight)
+        del job
+        gc.collect()
+        assert calls[-1] == ONCE and weight() is None
+
+
 class Wide(Job):
     """Each region saves sixteen times what it is given."""
 
