@@ -37,6 +37,7 @@ LORA = Job("32b", 1, CARD_24, MIXED | CLIPPED, length=4096, steps=6, lora=True, 
 CASES = {
     "flux-lora": replace(LORA, model="flux"),
     "flux-third-lora": replace(LORA, model="flux-third", budget=6 * GIB),
+    "8b-lora-24g": replace(LORA, model="8b"),
     "32b-lora": LORA,
     # These three suit a machine with an 80 GB card for stock, and only 64 GiB of disk.
     "8b-lora": replace(LORA, model="8b", budget=12 * GIB, length=2048),
