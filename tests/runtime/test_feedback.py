@@ -49,7 +49,7 @@ def test_a_slow_drive(monkeypatch, caplog):
 
 def test_time_outside_stalls_is_reported_and_changes_no_plan(monkeypatch, caplog):
     first, last, log = run_with(monkeypatch, caplog, lambda step: replace(step, seconds=step.seconds + 4))
-    assert float(re.search(r"unexplained ([\d.]+)", log)[1]) >= 4 and "the host" not in log and last is first
+    assert "unexplained 4." in log and "the host" not in log and last is first
 
 
 def test_a_small_loss_is_not_worth_planning_again(monkeypatch, caplog):
