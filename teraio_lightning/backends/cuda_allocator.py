@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from teraio_lightning.torch_private import allocator_settings, new_storage, set_allocator_settings
-from teraio_lightning.units import MIB
+from teraio_lightning.units import MIB, round_up
 
 FRAGMENTATION = 0.04  # of the budget, left free so that compaction has somewhere to move blocks
 ALIGNMENT = 512
@@ -63,6 +63,7 @@ class CachingAllocator:
         self._most_small = self._most_on_side_streams = 0
         self._old_peak = self._raw_stats()["reserved_bytes"]["small_pool"]["peak"]  # from before training
         self.check_free_memory()
+        self.segments()  # which shows what other streams' pools hold already
         self._reachable_at_first = self._reachable
 
     def _expand_segments(self) -> None:
@@ -167,6 +168,11 @@ class CachingAllocator:
                 self.cap = self._reachable = self._reachable - 4 * _PAGE
                 break
         return bool(pages)
+
+    def would_crowd_out_others(self, size: int) -> bool:
+        """Whether growing by that much could take the pool beyond what the other pools leave of the budget."""
+        pool = self._raw_stats()["reserved_bytes"]["large_pool"]["current"] - self._most_on_side_streams
+        return bool(pool + round_up(size, _PAGE) > self._reachable - self._other_pools())
 
     def is_oversized(self, segments: list[Segment]) -> bool:
         """Whether the pool holds memory that the other pools have come to need since it grew."""

@@ -49,6 +49,7 @@ class Budget:
         orders.device_kind = CPU if device.reads_host else CUDA
         slice_for(total)
         self.on_first_error: Callable[[str], object] = str
+        self.can_compact = False  # the CUDA allocator's pool
         self.overhead = 0  # the most untracked memory since the last step began
         self._step_overhead = 0  # and since this one did
         self.typical_size = 0  # of the training step's tensors: half of all bytes are in larger ones
@@ -94,8 +95,9 @@ class Budget:
         """Operators are otherwise split only once memory is short, which a plan could not count on."""
         orders.plentiful = 0 if always else self.plentiful
 
-    def start_offloading(self, *, compacts: bool) -> None:
-        orders.check_at, orders.plentiful, orders.compacting = -1, 0, compacts  # the headroom changes
+    def start_offloading(self) -> None:
+        orders.check_at, orders.plentiful = -1, 0  # the headroom changes
+        orders.compacting = self.can_compact
 
     def note_pools(self, are_in_use: bool) -> None:
         orders.in_pool = are_in_use
@@ -106,7 +108,8 @@ class Budget:
     def update(self, incoming: int, *, is_planned: bool) -> None:
         """Asks the device what else takes memory. `incoming` bytes are about to be allocated."""
         share = _CHECK_IF_PLANNED if is_planned and self._device.allocator else _CHECK
-        orders.check_at = status.ever_allocated + max(int(self.total * share), 2 * MIB)
+        interval = max(int(self.total * share), 2 * MIB)
+        orders.check_at = status.ever_allocated + interval
         if self.limit == UNLIMITED:
             return
         device, offloading = self._device, bool(orders.offloading)
@@ -114,8 +117,11 @@ class Budget:
         self._step_overhead = max(self._step_overhead, overhead)
         self.overhead = max(self.overhead, self._step_overhead)
         headroom = device.headroom(self.total, offloading=offloading)
-        if device.allocator:
+        if allocator := device.allocator:
             headroom = max(headroom, min(_FREE_BLOCKS * self.typical_size, int(self.total * _MOST_HEADROOM)))
+            # Holes alone can make the pool grow until small blocks find no page, before anything has left.
+            if self.can_compact and not (orders.compacting or is_planned):
+                orders.compacting = allocator.would_crowd_out_others(incoming + interval)
         self.limit = orders.limit = self.total - self.overhead - headroom
         orders.plentiful = min(orders.plentiful, self.plentiful)
         if offloading and device.reads_host:
@@ -132,7 +138,7 @@ class Budget:
 
     def lift(self) -> None:
         self.limit = orders.limit = UNLIMITED
-        orders.compacting = False
+        orders.compacting = self.can_compact = False
 
     def out_of_memory(self, what: str, pinned: int = 0) -> BudgetError:
         advice = "Raise memory_budget."

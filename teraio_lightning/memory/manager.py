@@ -55,7 +55,7 @@ class MemoryManager:
         self.registry = StorageRegistry(self.device.torch_device)
         self.budget = Budget(budget, self.device, min_size)
         self.residency = Residency(self.registry, store)
-        self.residency.on_offloading = lambda: self.budget.start_offloading(compacts=bool(self.compactor))
+        self.residency.on_offloading = self.budget.start_offloading
         self.pins, self.pools, self.counters = Pins(), Pools(), Counters()
         self.lookahead: Lookahead | None = None
         self.compactor: Compactor | None = None
@@ -63,6 +63,7 @@ class MemoryManager:
             self.compactor = Compactor(
                 self.registry, self.residency, allocator, self._evict_unplanned, self._time_to_use
             )
+        self.budget.can_compact = self.compactor is not None
         self.loss: OffloadError | None = None  # the first read that failed for good
         self.interrupted = False  # see Note [Interruptions] in residency.py
         self._policy = EvictionPolicy(self.registry)

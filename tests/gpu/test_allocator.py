@@ -83,6 +83,22 @@ def test_compaction_prevents_flushes(seed):
     assert churn(seed, torch.cuda.Stream() if seed == 2 else None) == (0, 0)
 
 
+@pytest.mark.parametrize("has_holes", [False, True])
+def test_the_pool_leaves_the_others_their_share_before_anything_has_moved(has_holes):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        elsewhere = filled(40)  # as much as the buffers for GPUDirect Storage take
+    with offloading() as opened:
+        kept = [filled(4) for _ in range(48 if has_holes else 64)]
+        if has_holes:  # which none of the later tensors fit
+            del kept[::2]
+            kept += [filled(7) for _ in range(8)]
+        small = [filled(0.5) for _ in range(24)]
+        allocator = opened.memory.device.allocator
+        assert not allocator.is_oversized(allocator.segments()) and refusals() == (0, 0)
+        assert all(holds(tensor, 0) for tensor in (elsewhere, *kept, *small))
+        del kept, small
+
+
 def test_without_compaction_the_same_work_flushes(monkeypatch):
     monkeypatch.setattr("teraio_lightning.memory.manager.Compactor", lambda *_: None)
     assert churn(0)[1] > 0
