@@ -45,7 +45,7 @@ class LifetimeProfiler(TeraIOCallback):
         self._global_step, window = trainer.global_step, trainer.accumulate_grad_batches
         automatic, new_epoch, self._new_epoch = pl_module.automatic_optimization, self._new_epoch, False
         if session := session_of(trainer):
-            session.start_microbatch(
+            session.start_batch(
                 batch,
                 window=window,
                 first=automatic and new_epoch,
@@ -60,7 +60,7 @@ class LifetimeProfiler(TeraIOCallback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if session := session_of(trainer):
-            session.end_microbatch(
+            session.steps.end_batch(
                 ends_step=trainer.global_step != self._global_step,
                 # An epoch may end, or a resumed run begin, on a short window.
                 shortest=int(
@@ -80,7 +80,7 @@ class LifetimeProfiler(TeraIOCallback):
         dataloader_idx: int = 0,
     ) -> None:
         if session := session_of(trainer):
-            session.start_evaluation(batch, (trainer.state.stage, dataloader_idx))
+            session.start_evaluation(batch, (trainer.state.stage, dataloader_idx), type(pl_module).__name__)
 
     @override
     def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

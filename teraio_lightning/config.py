@@ -30,7 +30,7 @@ _LEAST_BARE = {"memory_budget": MIB, "host_memory": MIB, "ssd_bandwidth": 10**6}
 
 @dataclass(frozen=True)
 class Share:
-    """A fraction of the memory that is free when training starts."""
+    """A fraction of the memory that is free for the job."""
 
     fraction: Annotated[float, Field(gt=0, le=1)]
 

@@ -103,6 +103,13 @@ PATCHES = {
         "transformers.modeling_utils:_get_device_map? diffusers.models.modeling_utils:_determine_device_map?",
         'With device_map="auto", layers beyond the card would get an inference offload, and never train.',
     ),
+    # intercept/saving.py
+    "save_safetensors": Patch(
+        "safetensors.torch:save_file transformers.modeling_utils:safe_save_file? "
+        "accelerate.utils.other:safe_save_file? peft.peft_model:safe_save_file?",
+        "It would hold a whole file's tensors in RAM.",
+    ),
+    "write_dcp_item": Patch("torch.distributed.checkpoint.filesystem:_write_item", "Likewise."),
     # intercept/signals.py
     "set_signal": Patch("_signal:signal", "A handler must not run in the middle of the runtime."),
     "get_signal": Patch("_signal:getsignal", "The user gets their own handler back."),

@@ -3,7 +3,7 @@
     session = Session(config, device)
     session.register(model)
     for batch in batches:
-        with session.microbatch(batch):
+        with session.batch(batch):
             model(batch).backward()
             optimizer.step()
     session.close()
@@ -26,13 +26,14 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 
-from teraio_lightning.backends import open_device
+from teraio_lightning.backends import Device, open_device
 from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.backends.integrity import guard_storage
 from teraio_lightning.backends.store import Store
-from teraio_lightning.config import DEFAULT_HOST_SHARE, TeraIOConfig, resolve
+from teraio_lightning.config import DEFAULT_HOST_SHARE, Share, TeraIOConfig, resolve
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING
 from teraio_lightning.intercept.checkpoints import Checkpoints
@@ -40,6 +41,7 @@ from teraio_lightning.intercept.guards import Guards
 from teraio_lightning.intercept.interpreter import collect_if_overdue, keeping_user_code_out
 from teraio_lightning.intercept.loading import Loading, refuse_accelerates_offload
 from teraio_lightning.intercept.pointers import refuse_unseen_optimizer
+from teraio_lightning.intercept.saving import saving_piecemeal
 from teraio_lightning.intercept.signals import Signals
 from teraio_lightning.memory.adoption import adopt, named_state
 from teraio_lightning.memory.host_pressure import HostPressure
@@ -120,6 +122,7 @@ class Session:
         try:
             gate.locked(gate.start)
             self._installed.enter_context(keeping_user_code_out())
+            self._installed.enter_context(saving_piecemeal())
             for part in (self.signals, self.updates, self._loading):
                 self._installed.enter_context(part.installed())
             if device:
@@ -149,26 +152,27 @@ class Session:
         self.memory.exclusively(self._adopt)
 
     @contextmanager
-    def microbatch(self, batch: Any, **options: Any) -> Iterator[None]:
+    def batch(self, batch: Any, **options: Any) -> Iterator[None]:
         """Surrounds one training batch, with the optimizer's step that follows it if one does."""
-        self.start_microbatch(batch, **options)
+        self.start_batch(batch, **options)
         yield
-        self.end_microbatch()
+        self.steps.end_batch()
 
-    def start_microbatch(self, batch: Any, **options: Any) -> None:
-        """For the options of this and the next three, see `Steps`."""
+    def start_batch(self, batch: Any, module: torch.nn.Module | None = None, **options: Any) -> None:
+        """A stored plan is known by the `module`, or else by all. For the options, see `Steps`."""
         self._between_batches()
         if self._loading.has_spilled:
             self.register(None)
-        size, leaves = BatchSize.of(batch), tree_leaves(batch)
-        self.memory.exclusively(partial(self.steps.start_microbatch, size, leaves, **options))
+        size, leaves, modules = (
+            BatchSize.of(batch),
+            tree_leaves(batch),
+            self._modules if module is None else [module],
+        )
+        self.memory.exclusively(partial(self.steps.start_batch, size, leaves, modules, **options))
 
-    def end_microbatch(self, **options: Any) -> None:
-        self.steps.end_microbatch(**options)
-
-    def start_evaluation(self, batch: Any, kind: Hashable) -> None:
+    def start_evaluation(self, batch: Any, key: Hashable, name: str, wait: int = 0) -> None:
         self._between_batches()
-        self.memory.exclusively(self.steps.start_evaluation, BatchSize.of(batch), kind)
+        self.memory.exclusively(self.steps.start_evaluation, BatchSize.of(batch), key, name, wait)
 
     def end_evaluation(self) -> None:
         self.memory.exclusively(self.steps.end_evaluation)
@@ -211,14 +215,13 @@ class Session:
         self.executor = self._make_executor(device, rank)
         self.memory, self.store = self.executor.memory, self.executor.memory.store
         self.executor.shortfalls.models = self._modules
-        self.executor.step.is_updating = self.updates.is_updating
+        self.executor.batch.is_updating = self.updates.is_updating
         self.memory.budget.on_first_error = self._log
         self.steps = Steps(
             self.executor,
             self.config,
             rank,
             self._adopt,
-            self._modules,
             self._optimizers,
             self._log,
             self._warn,
@@ -230,7 +233,9 @@ class Session:
         self._installed.enter_context(self._guards.installed())
         self.is_open = True
         self.memory.check_device()
-        self._pressure = HostPressure(self.memory, self._log)
+        self._pressure = HostPressure(
+            self.memory, _host_memory(self.config, self.store.device, rank), rank.local_count, self._log
+        )
         files = f"files in {self.store.describe()}" if self.store.files else "no files"
         host = format_size(self.store.host.capacity)
         budget = format_size(self.memory.budget.total)
@@ -264,7 +269,7 @@ class Session:
             refuse_accelerates_offload(self._modules, optimizer)
             refuse_unseen_optimizer(optimizer)
         # While recording, this names the gradients, which the step's end may no longer see.
-        if optimizer not in self._optimizers or self.executor.step.recorders or self._loading.has_spilled:
+        if optimizer not in self._optimizers or self.executor.batch.recorders or self._loading.has_spilled:
             self.register(None, [optimizer])
 
     def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
@@ -322,16 +327,22 @@ class Session:
         self._installed.close()
 
 
+def _host_memory(config: TeraIOConfig, device: Device, rank: Rank) -> int | Share:
+    default = 0 if device.reads_host and config.directories(rank.local) else DEFAULT_HOST_SHARE
+    return default if config.host_memory is None else config.host_memory
+
+
 def _open_store(
     config: TeraIOConfig, device: torch.device, rank: Rank, log: Callable[[str], object]
 ) -> Store:
     processor, free = open_device(device), free_host_memory() // rank.local_count
-    default = 0 if processor.reads_host and config.directories(rank.local) else DEFAULT_HOST_SHARE
+    amount = _host_memory(config, processor, rank)
     others = (other for other in range(rank.local_count) if other != rank.local)
     store = Store(
         processor,
         config.directories(rank.local),
-        host_memory=resolve(default if config.host_memory is None else config.host_memory, free),
+        host_memory=resolve(amount, free),
+        most_host_memory=resolve(amount, psutil.virtual_memory().total // rank.local_count),
         bandwidth=config.ssd_bandwidth,
         backend=config.backend,
         checksums=config.checksums,

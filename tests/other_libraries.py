@@ -116,7 +116,7 @@ def compare(prepare):
     python("train.py", "stock")
     log = python(*launcher, "train.py", "ours")
     assert_same_bits(load("ours"), load("stock"))
-    moved = re.search(r"(demand .*)\n.*(SSD reads per step.*: [\d.]+ MiB)", log)
+    moved = re.search(r"(the step needs .*)\n.*(SSD reads per step.*: [\d.]+ MiB)", log)
     assert moved, log
     print(f"{prepare.__name__}: same bits; {moved[1]}; {moved[2]}")
 

@@ -332,7 +332,7 @@ def test_slurm_requeue_saves_between_operators(monkeypatch):
     monkeypatch.setattr(
         L.Trainer,
         "save_checkpoint",
-        lambda *_: busy.append(native.is_busy() or Session.current.executor.step.batch is not None),
+        lambda *_: busy.append(native.is_busy() or Session.current.executor.batch.size is not None),
     )
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
     for name in ("SLURM_JOB_ID", "SLURM_NODEID"):

@@ -121,7 +121,7 @@ def run_program(seed, session=None):
     for step in range(STEPS):
         detour = random.Random(choose.random()) if step > 2 and choose.random() < 0.5 else None
         if session:
-            session.start_microbatch(None, last=True)
+            session.start_batch(None, last=True)
 
         def closure(detour=detour):
             results.append(run_step(weights, buffers, optimizer, seed, detour))
@@ -140,7 +140,7 @@ def run_program(seed, session=None):
         if detour:
             results.append(detour.choice(weights).numpy(force=True).tobytes())
         if session:
-            session.end_microbatch(may_freeze=step > 0)
+            session.steps.end_batch(may_freeze=step > 0)
     return results, weights, buffers, optimizer.state_dict()["state"]
 
 

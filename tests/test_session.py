@@ -26,7 +26,7 @@ def train(session=None):
     if session:
         session.register(model, [optimizer])
     for index, batch in enumerate(torch.randn(10, 64, 256)):
-        with session.microbatch(batch, window=2) if session else nullcontext():
+        with session.batch(batch, window=2) if session else nullcontext():
             model(batch).square().mean().backward()
             if index % 2:
                 optimizer.step()

@@ -38,6 +38,8 @@ from teraio_lightning.units import MIB
 
 _HOST_REGISTER_PORTABLE = 1
 _SPIN_CYCLES = 800_000  # half a millisecond, which is longer than the host takes to record an operator
+# Of one multiprocessor, by compute capability: the A100, H100 and B200. Others are like GeForce cards.
+_MATMUL_RATES = {(8, 0): 2.4e12, (9, 0): 5e12, (10, 0): 10e12}
 
 _Result = TypeVar("_Result")
 # Pinned memory stays mapped until it is unpinned, even if its owner's `close` never finishes. Otherwise a
@@ -65,6 +67,10 @@ class CudaDevice(Device):
 
     def describe(self) -> str:
         return f"{torch.cuda.get_device_name(self._index)} (CUDA {torch.version.cuda})"
+
+    def matmul_rate(self) -> float:
+        card = torch.cuda.get_device_properties(self._index)
+        return float(card.multi_processor_count * _MATMUL_RATES.get((card.major, card.minor), 1e12))
 
     def free_memory(self, local_ranks: int) -> int:
         free, total = torch.cuda.mem_get_info(self._index)

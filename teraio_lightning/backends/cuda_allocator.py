@@ -170,7 +170,7 @@ class CachingAllocator:
         return bool(pages)
 
     def would_crowd_out_others(self, size: int) -> bool:
-        """Whether growing by that much could take the pool beyond what the other pools leave of the budget."""
+        """Whether growing by that much could take the pool into the other pools' share of the budget."""
         pool = self._raw_stats()["reserved_bytes"]["large_pool"]["current"] - self._most_on_side_streams
         return bool(pool + round_up(size, _PAGE) > self._reachable - self._other_pools())
 

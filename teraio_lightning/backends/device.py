@@ -57,6 +57,10 @@ class Device(ABC):
     @abstractmethod
     def seconds_between(self, first: Any, second: Any) -> float: ...
 
+    def matmul_rate(self) -> float:
+        """Roughly, in 16-bit operations a second. 0 if it is not known."""
+        return 0.0
+
     def queue_copies(self, storage: Storage, pieces: Iterable[Piece], *, to_host: bool) -> tuple[Any, Any]:
         """For teraio's own measurements and flags. Copies after all work so far, and returns
         stamps from before and after the copies."""

@@ -33,11 +33,12 @@ class HostArena:
     The gate hands out its room, and copies to and from it (gate/link.h).
     """
 
-    def __init__(self, capacity: int, device: Device) -> None:
-        self.largest = self.capacity = capacity  # the second is less while the system is short of RAM
+    def __init__(self, capacity: int, device: Device, largest: int = 0) -> None:
+        """The capacity follows the system's free RAM up to `largest`, for which addresses are reserved."""
+        self.capacity, self.largest = capacity, max(largest, capacity)
         self._device, self.slab_size = device, _SLAB
         try:
-            self.memory = Mapping(round_up(capacity + 1, PAGE))
+            self.memory = Mapping(round_up(self.largest + 1, PAGE))
         except (OSError, OverflowError):
             raise ConfigError(
                 f"host_memory is {format_size(capacity)}, more than this machine can provide. "

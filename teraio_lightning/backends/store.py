@@ -57,6 +57,7 @@ class Store:
         directories: Sequence[Path],
         *,
         host_memory: int = 0,
+        most_host_memory: int = 0,
         bandwidth: int | None = None,
         backend: Backend = "auto",
         checksums: bool = True,
@@ -68,7 +69,7 @@ class Store:
         self._on_calibration, self._checksums = on_calibration, checksums
         self.verifier, self.forks = integrity.DeviceVerifier(device), Forks()
         self.threads = IoThreads()
-        self.host = HostArena(host_memory, device)
+        self.host = HostArena(host_memory, device, most_host_memory)
         self.files: list[OffloadFile] = []
         self.paths: list[str] = []  # for each directory, the path that its bytes take
         with ExitStack() as opened:

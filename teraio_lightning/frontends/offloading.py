@@ -82,8 +82,8 @@ class Offloading:
         device = device or (None if torch.cuda.device_count() else torch.device("cpu"))
         session = self._session = Session(config, device, rank, log=self._log, all_or_none=True)
         self._hooks, self._patches = Hooks(session), ExitStack()
-        session.on_update, session.on_end = self._hooks.loop.after_update, self._end
-        self._hooks.loop.on_first_use = on_first_use
+        session.on_update, session.on_end = self._hooks.finder.after_update, self._end
+        self._hooks.finder.on_first_use = on_first_use
         self._patches.enter_context(self._hooks.installed())
         Offloading._current = self
 
@@ -101,7 +101,7 @@ class Offloading:
     def mark_step(self) -> None:
         """Ends a training step. After the first call, nothing else does."""
         if self._session.is_open and Offloading._current is self:
-            self._hooks.loop.mark_step()
+            self._hooks.finder.mark_step()
 
     @classmethod
     def _make_way(cls) -> None:
@@ -131,15 +131,15 @@ class Offloading:
         self._patches.close()
         if self._session.is_open:
             if sys.exception() is None:
-                self._hooks.loop.finish()
+                self._hooks.finder.finish()
             self._write_report()
 
     def _write_report(self) -> None:
-        stats, is_launcher = self._session.stats, self._hooks.loop.on_first_use
+        stats, is_launcher = self._session.stats, self._hooks.finder.on_first_use
         if not self._report or is_launcher or (self._rank or Rank.from_launcher()).number:
             return
         if not (stats.trace and stats.plan):
             self._log("training ended before a plan was made, so there is no report. Train for more steps.")
             return
-        write_report(StoredPlan("", stats.budget, stats.trace, stats.plan, stats.measured), self._report)
+        write_report(StoredPlan("", stats.budget, stats.trace, stats.plan, stats.typical), self._report)
         self._log(f"report written to {self._report}")

@@ -51,8 +51,8 @@ class Checkpoints:
     """Owns the regions that are waiting for backward, and what audits have found."""
 
     def __init__(self, executor: Executor) -> None:
-        self.memory, self.step, self.audit = executor.memory, executor.step, Audit()
-        self.writes = UnseenWrites(lambda: self.step.is_updating())
+        self.memory, self.batch, self.audit = executor.memory, executor.batch, Audit()
+        self.writes = UnseenWrites(lambda: self.batch.is_updating())
         self.sites: dict[object, Site] = defaultdict(Site)
         self._regions = weakref.WeakValueDictionary[int, _Region]()  # the oldest first
 
@@ -68,26 +68,26 @@ class Checkpoints:
 
     def _shed(self) -> bool:
         """Gives up the oldest kept region, rather than begin writes that the script itself does without."""
-        if self.step.plan_writes and self.memory.store.files:
+        if self.batch.plan_writes and self.memory.store.files:
             return False
         return any(
             isinstance(region, _KeptRegion) and region.give_up() for region in list(self._regions.values())
         )
 
     def _frame(self, original: Callable[..., Frame], *args: Any, **kwargs: Any) -> Frame:
-        frame, step = original(*args, **kwargs), self.step
+        frame, batch = original(*args, **kwargs), self.batch
         is_training = is_watching() and native.trains() and torch.is_grad_enabled()
         if not is_training or in_backward() or is_faking() or saved_tensors_hooks_on_top():
             return frame
-        number, step.regions = step.regions, step.regions + 1
+        number, batch.regions = batch.regions, batch.regions + 1
         if not number:
             self.audit = Audit()
-        if not (step.audits or number in step.kept):
+        if not (batch.audits or number in batch.kept):
             return frame
         if not self._regions:
             note_effects()
             native.forget_writes()
-        region = (_AuditedRegion if step.audits else _KeptRegion)(self, number)
+        region = (_AuditedRegion if batch.audits else _KeptRegion)(self, number)
         self._regions[id(region)] = region
         return region.around(frame)
 
@@ -107,7 +107,7 @@ class _Region(ABC):
     _site: Site | None = None  # once the first pass has ended
 
     def __init__(self, owner: Checkpoints, number: int) -> None:
-        self._owner, self._memory, self._step = owner, owner.memory, owner.step
+        self._owner, self._memory, self._batch = owner, owner.memory, owner.batch
         self._number, self._audit = number, owner.audit
         self._first = FirstPass(owner.writes, owner.memory.registry.device)
         self._saved: list[weakref.ref[_Saved]] = []
@@ -155,7 +155,7 @@ class _Region(ABC):
         return self._take(saved)
 
     def _take_as_stock(self, saved: _Saved) -> Any:
-        with replaced(self._step, "is_off_plan", self._number in self._step.kept):
+        with replaced(self._batch, "is_off_plan", self._number in self._batch.kept):
             return self._unpack_as_stock(saved.placeholder)
 
     def _values(self) -> list[_Saved]:
@@ -220,7 +220,7 @@ class _AuditedRegion(_Region):
     """Its values are the saved tensors' records, which keep no memory alive."""
 
     def around(self, frame: Frame) -> Frame:
-        with replaced(self._step, "audit", self._audit):
+        with replaced(self._batch, "audit", self._audit):
             yield from super().around(frame)
 
     def _hold(self, tensor: Tensor) -> list[StorageRecord]:
@@ -228,7 +228,7 @@ class _AuditedRegion(_Region):
 
     def _arrive(self, saved: _Saved, site: Site) -> Any:
         exclusively, records = self._memory.exclusively, [r for each in self._values() for r in each.value]
-        starts = [(recorder, recorder.position) for recorder in self._step.recorders]
+        starts = [(recorder, recorder.position) for recorder in self._batch.recorders]
         if self._is_given_up or not (starts and self._first.would_repeat([r.storage for r in records])):
             self._release()
             return self._take_as_stock(saved)
@@ -237,7 +237,7 @@ class _AuditedRegion(_Region):
         buffers = exclusively(self._memory.registry.gather, self._first.state.buffers())
         checksums = [exclusively(self._inspect, record, checksum) for record in buffers]
         numbers = self._first.state.numbers()
-        with replaced(self._step, "audit", self._audit):
+        with replaced(self._batch, "audit", self._audit):
             tensor = self._take(saved)
         site.differs |= numbers != self._first.state.numbers()  # as where a module counts its calls
         for record, before in zip(buffers, checksums, strict=True):  # a kernel may have written them unseen

@@ -124,7 +124,7 @@ class Pointers:
         else:  # it stays in memory anyway, and has nothing that a write would outdate
             native.count_write(record)
             record.exposures += 1
-            for recorder in () if record.is_weight else self._executor.step.recorders:
+            for recorder in () if record.is_weight else self._executor.batch.recorders:
                 recorder.note_write(record)
         self._count += 1
         count, until = self._count + _POINTERS, self._executor.operators + _OPERATORS

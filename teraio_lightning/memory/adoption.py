@@ -36,16 +36,25 @@ def named_state(
     for module in modules:
         for name, parameter in module.named_parameters():
             names[id(parameter)] = name
-            yield "weights", name, parameter
-            if parameter.is_leaf and parameter.grad is not None:
-                yield "gradients", name, parameter.grad
+            yield from _with_gradient(name, parameter)
         for name, buffer in module.named_buffers():
             yield "weights", name, buffer
     for optimizer in optimizers:
+        # Adapters are often kept outside the module that is called.
+        for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+            if id(parameter) not in names:
+                name = names[id(parameter)] = f"the optimizer's parameter {number}"
+                yield from _with_gradient(name, parameter)
         for owner, state in optimizer.state.items():
             for key, value in state.items() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor):
                     yield "optimizer state", f"{names.get(id(owner), '')}.{key}", value
+
+
+def _with_gradient(name: str, parameter: torch.Tensor) -> Iterator[Named]:
+    yield "weights", name, parameter
+    if parameter.is_leaf and parameter.grad is not None:
+        yield "gradients", name, parameter.grad
 
 
 def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:

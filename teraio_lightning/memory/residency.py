@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 from teraio_lightning.backends.store import Store, Traffic
 from teraio_lightning.errors import OffloadError
@@ -26,6 +27,14 @@ from teraio_lightning.torch_private import Storage, impl_of, storage_at, storage
 from teraio_lightning.units import format_size
 
 _TRACKS = ("host read", "host write", STALL, COMPACTION)  # `Track` in gate/link.h
+
+
+class Totals(NamedTuple):
+    """Since the session began."""
+
+    recomputed: int  # bytes
+    unplanned_fetches: int
+    unplanned_bytes: int  # of those fetches
 
 
 class Residency:
@@ -67,9 +76,8 @@ class Residency:
     def traffic(self) -> Traffic:
         return self._store.traffic()._replace(host_read=status.host_read, host_written=status.host_written)
 
-    def totals(self) -> tuple[int, int, int]:
-        """The bytes recomputed, the fetches outside the plan, and their bytes."""
-        return status.recomputed, status.unplanned_fetches, status.unplanned_bytes
+    def totals(self) -> Totals:
+        return Totals(status.recomputed, status.unplanned_fetches, status.unplanned_bytes)
 
     def start_measuring(self) -> None:
         orders.measuring = True

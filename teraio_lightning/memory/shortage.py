@@ -25,6 +25,7 @@ class BatchSize(NamedTuple):
 
     rows: int = 0
     positions: int = 0  # to each of which a linear layer is applied
+    tokens: int = 0  # the same, if the batch is one of sequences
 
     @classmethod
     def of(cls, batch: Any) -> BatchSize:
@@ -32,7 +33,8 @@ class BatchSize(NamedTuple):
         for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch):
             if isinstance(leaf, torch.Tensor) and leaf.dim():
                 has_sequences = not leaf.is_nested and leaf.dim() == 2 + leaf.is_floating_point()
-                return cls(leaf.size(0), prod(leaf.shape[:2]) if has_sequences else leaf.size(0))
+                tokens = prod(leaf.shape[:2]) if has_sequences else 0
+                return cls(leaf.size(0), tokens or leaf.size(0), tokens)
         return cls()
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import UNMEASURED, Plan
-from teraio_lightning.planner.trace import Kind
-from teraio_lightning.planner.wear import describe_wear, terabytes_a_day
-from teraio_lightning.units import format_size
+from teraio_lightning.planner.trace import Kind, Trace
+from teraio_lightning.units import format_duration, format_size
+
+_NOTABLE_STALLS = 0.2  # of a step
 
 
 def summarise(plan: Plan, budget: int) -> list[str]:
     machine, expected = plan.machine, plan.prediction
-    lines = [f"demand {format_size(expected.demand)}, budget {format_size(budget)}"]
+    lines = [f"the step needs {format_size(expected.demand)}, and the budget is {format_size(budget)}"]
     speed = f"predicted {expected.share_of_ideal:.0%} of ideal speed ({expected.seconds:.2f} s a step)"
     if plan.checkpointed_seconds:
         lines.append(
@@ -37,7 +40,45 @@ def summarise(plan: Plan, budget: int) -> list[str]:
     if plan.uncapped_seconds:
         cause = "max_ssd_writes" if machine.write_cap else "sparing the drive"
         lines.append(f"{cause} costs {max(1 - plan.uncapped_seconds / expected.seconds, 0):.0%} of the speed")
-    return [*lines, f"{speed}; no plan exceeds {plan.best_share_of_ideal:.0%}"]
+    return [*lines, f"{speed}; this machine allows at most {plan.best_share_of_ideal:.0%}"]
+
+
+def advise_on_batch_size(trace: Trace, plan: Plan, tokens: int, flops: float, *, trains: bool) -> list[str]:
+    """Each batch reads the weights however small it is, and only its own compute can hide that.
+
+    A small batch's kernels do not fill a GPU, so their measured time says little of a larger one's. Where
+    a batch's `tokens` and the device's `flops` are known, those give the size instead.
+    """
+    expected, machine = plan.prediction, plan.machine
+    from_ssd, from_host = expected.ssd_read.get("weights", 0), expected.host_read.get("weights", 0)
+    reading = max(
+        from_ssd and from_ssd / machine.ssd_read, (from_ssd + from_host) / machine.host_link * bool(from_host)
+    )
+    if reading < expected.seconds / 2 or expected.stall_seconds < expected.seconds * _NOTABLE_STALLS:
+        return []
+    factor = max(reading, expected.seconds) / expected.ideal_seconds
+    size = f"{ceil(factor)} times the size"
+    if tokens and flops:
+        used = {slot for op in trace.ops for slot in op.inputs if trace.tensors[slot].kind == "weights"}
+        # A 16-bit weight takes one operation a byte for each token, and as many again in the backward pass.
+        per_token = sum(trace.tensors[slot].size for slot in used) * (1 + trains) / flops
+        enough = max(reading / len(trace.batch_starts) / per_token, factor * tokens)
+        size = f"about {float(f'{enough:.2g}'):,.0f} tokens, where these have {tokens:,},"
+    how = "Pack short samples, or raise the batch size" if trains else "Run more inputs or prompts at once"
+    return [
+        f"moving weights takes {min(reading / expected.seconds, 1):.0%} of the time, whatever the batch. "
+        f"Batches of {size} would hide that. {how}."
+    ]
+
+
+def describe_run(steps: int, samples: int, seconds: float, waited: float) -> str:
+    """Start-up is left out, but profiling, planning and all that the script does between steps count."""
+    pace = f"{steps / seconds:.3g} steps a second" if steps > seconds else f"{seconds / steps:.3g} s a step"
+    pace += f", {samples / seconds:.3g} samples a second" * bool(samples)
+    return (
+        f"{steps:,} step{'s' * (steps > 1)} in {format_duration(seconds)}: {pace}; "
+        f"{waited / seconds:.0%} of that time was spent waiting for tensors to move"
+    )
 
 
 def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
@@ -60,7 +101,7 @@ def explain(plan: Plan, step: Measurement, disk_space: int) -> list[str]:
     return [
         headline,
         ", ".join(f"{name} {seconds:.2f} s" for name, seconds in parts.items() if seconds >= 0.005),
-        f"SSD: {format_size(disk_space)} in use; " + describe_wear(terabytes_a_day(step.ssd_written, period)),
+        f"SSD: {format_size(disk_space)} in use, {format_size(step.ssd_written)} written a step",
     ]
 
 

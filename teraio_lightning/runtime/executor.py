@@ -31,6 +31,7 @@ from teraio_lightning.gate.shared import (
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
 from teraio_lightning.memory.refusals import Refusals
+from teraio_lightning.runtime.batch import BatchSettings
 from teraio_lightning.runtime.call import Call, Records
 from teraio_lightning.runtime.collectives import Collectives
 from teraio_lightning.runtime.operators import (
@@ -45,7 +46,6 @@ from teraio_lightning.runtime.recompute import Recomputer
 from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.shortfalls import Shortfalls
 from teraio_lightning.runtime.splitting import join_results, runs_within, split_call
-from teraio_lightning.runtime.step import RunningStep
 from teraio_lightning.runtime.timer import Stopwatch
 from teraio_lightning.torch_private import Storage
 
@@ -54,9 +54,9 @@ class Executor:
     """Owns the order in which memory, plan and recorders learn of an operator."""
 
     def __init__(self, memory: MemoryManager) -> None:
-        self.memory, self.step = memory, RunningStep()
+        self.memory, self.batch = memory, BatchSettings()
         self.recomputer, self.collectives = Recomputer(memory), Collectives(memory.pins)
-        self.shortfalls = Shortfalls(memory, self.step, self.recomputer)
+        self.shortfalls = Shortfalls(memory, self.batch, self.recomputer)
         self.has_hook = bool(native.has_hook())
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device
         self._operators: dict[int, Operator] = {}  # by the address of their facts
@@ -112,7 +112,7 @@ class Executor:
         return status.operators
 
     def record_with(self, recorders: list[Recorder]) -> None:
-        self.step.recorders, orders.recording = recorders, bool(recorders)
+        self.batch.recorders, orders.recording = recorders, bool(recorders)
 
     def reuse_casts(self, casting: int) -> None:
         """`casting` says whether the step has more batches, or is `NO_REUSE`. See gate/casts.h."""
@@ -124,13 +124,15 @@ class Executor:
 
     def acquire(self, call: Call) -> None:
         """Finds the call's place in the plan, makes its inputs resident, and outdates what it writes."""
-        step, is_traced, stopwatch = self.step, call.flags & TRACED, None
-        if is_traced and step.recorders:
+        batch, is_traced, stopwatch = self.batch, call.flags & TRACED, None
+        if is_traced and batch.recorders:
             before, self._host_nanoseconds = self._host_nanoseconds, status.host_nanoseconds
             stopwatch = Stopwatch(self._device, (self._host_nanoseconds - before) / 1e9)
         self._catch_up(is_traced)
-        if is_traced and step.prefetcher and not call.flags & MATCHED:
-            step.prefetcher.find(call, is_unexpected=step.is_off_plan)
+        if is_traced and batch.prefetcher and not call.flags & MATCHED:
+            is_found = batch.prefetcher.find(call, is_unexpected=batch.is_off_plan)
+            if not is_found and batch.on_miss(call.inputs) and batch.prefetcher:
+                batch.prefetcher.find(call, is_unexpected=False)
         native.acquire(call.inputs, call.written, call.flags, call.exposes)
         for record in call.written if call.exposes else ():
             record.exposures += 1
@@ -156,13 +158,15 @@ class Executor:
             # Weights are rarely changed through pointers, and a checksum tells when they are.
             written = [record for record in call.written if not (call.exposes and record.is_weight)]
             replayable = op.replayable and not call.flags & (UNTRACKED | SCOPED * (not self.has_hook))
-            for recorder in self.step.recorders:
+            for recorder in self.batch.recorders:
                 recorder.note(
-                    op.name, call.inputs, call.outputs, written, replayable, self.step.is_updating(), stamps
+                    op.name, call.inputs, call.outputs, written, replayable, self.batch.is_updating(), stamps
                 )
                 recorder.note_workspace(call.workspace)
-            if self.step.audit:
-                self.step.audit.note(call)
+                if recorder.is_full:
+                    self.record_with([other for other in self.batch.recorders if other is not recorder])
+            if self.batch.audit:
+                self.batch.audit.note(call)
             self._residency.collect(small_too=True)
             native.note_peak()
         memory.after_allocation()
@@ -218,8 +222,8 @@ class Executor:
         return call
 
     def _prefetcher(self) -> Prefetcher:
-        assert self.step.prefetcher is not None
-        return self.step.prefetcher
+        assert self.batch.prefetcher is not None
+        return self.batch.prefetcher
 
     def _call_if_any(self) -> Call | None:
         return self._running_call() if native.describe_call() else None
@@ -289,7 +293,7 @@ class Executor:
     def _catch_up(self, is_traced: int) -> None:
         """Deals with what has happened since Python was last awake."""
         residency = self._residency
-        if orders.troubled and is_traced and not self.step.is_updating():
+        if orders.troubled and is_traced and not self.batch.is_updating():
             error, residency.write_failure = residency.write_failure, None
             set_troubled(False)
             if error:

@@ -42,8 +42,9 @@ class TraceMatcher:
         registry: StorageRegistry,
     ) -> None:
         self.trace, self._ops, self.length, self._registry = trace, trace.ops, len(trace.ops), registry
-        self._table, self._saved = table, list(records)
+        self._table, self._lasting_in = table, dict[int, set[int]]()
         self._lasting = [tensor.born is None for tensor in trace.tensors]
+        self._save(records)
         self._uses: list[list[int]] = [[] for _ in trace.tensors]
         for position, op in enumerate(trace.ops):
             for slot in op.inputs:
@@ -74,28 +75,48 @@ class TraceMatcher:
         for slot, record in enumerate(self._saved):
             if record and record.key in self._registry.wrapped and record.state != DEAD:
                 native.bind(slot, record)
-        self._saved = []
+        self._save([])
 
     def leave(self) -> None:
-        self._saved, self._base = self.records(), status.base
+        self._save(self.records())
+        self._base = status.base
         native.follow(0)
 
     def records(self) -> list[StorageRecord | None]:
         """The storage in each slot."""
         return self._saved or [self._record_in(slot) for slot in range(len(self._uses))]
 
-    def start_batch(self, index: int, *, last: bool | None) -> bool:
-        """Returns whether the batch starts where the one before it ended."""
-        starts = self.trace.batch_starts
-        base = status.base + self.length * (index == 0)
-        if index and (last or (last is None and index >= len(starts) - 1)):
-            index = len(starts) - 1
-        else:
-            index = min(index, max(len(starts) - 2, 0))
-        continues = starts[index] == status.cursor
-        self._batch = range(starts[index], (*starts, self.length)[index + 1])
-        native.move_to(base, starts[index], -1, base + starts[index])
+    def batch_for(self, index: int, *, last: bool | None) -> int:
+        """Which of the trace's batches stands for that batch of a step, which may be longer or shorter."""
+        final = len(self.trace.batch_starts) - 1
+        if index and (last or (last is None and index >= final)):
+            return final
+        return min(index, max(final - 1, 0))
+
+    def start_batch(self, number: int, *, is_new_step: bool) -> bool:
+        """Returns whether that batch of the trace starts where the one before it ended."""
+        base, self._batch = status.base + self.length * is_new_step, self._positions_of(number)
+        continues = self._batch.start == status.cursor
+        native.move_to(base, self._batch.start, -1, base + self._batch.start)
         return continues
+
+    def lasting_in(self, number: int) -> set[int]:
+        """The slots of the large tensors that outlast the step, and that this batch uses outside updates."""
+        if number not in self._lasting_in:
+            ops = (self._ops[position] for position in self._positions_of(number))
+            used = {slot for op in ops if not op.updates for slot in op.inputs}
+            self._lasting_in[number] = {s for s in used if self._lasting[s] and self.trace.tensors[s].movable}
+        return self._lasting_in[number]
+
+    def weights_of(self, number: int) -> set[StorageRecord]:
+        """The storages in those slots."""
+        records = (self._saved[s] if self._saved else self._record_in(s) for s in self.lasting_in(number))
+        return {record for record in records if record}
+
+    def batches_with(self, record: StorageRecord) -> list[int]:
+        """Those that have this storage among their weights."""
+        slot = self._saved_slots.get(record, -1) if self._saved else record.slot
+        return [number for number in range(len(self.trace.batch_starts)) if slot in self.lasting_in(number)]
 
     def move_to(self, position: int) -> None:
         native.move_to(status.base, position, -1, status.base + position)
@@ -121,6 +142,14 @@ class TraceMatcher:
             return uses[index] - position
         dies = self.trace.tensors[slot].dies
         return self.length + uses[0] - position if dies is None or dies >= self.length + uses[0] else inf
+
+    def _save(self, records: Sequence[StorageRecord | None]) -> None:
+        self._saved = list(records)
+        self._saved_slots = {record: slot for slot, record in enumerate(records) if self._lasting[slot]}
+
+    def _positions_of(self, number: int) -> range:
+        starts = self.trace.batch_starts
+        return range(starts[number], (*starts, self.length)[number + 1])
 
     def _record_in(self, slot: int) -> StorageRecord | None:
         return self._registry.at(key) if (key := native.in_slot(slot)) else None

@@ -90,11 +90,12 @@ class Meter:
                 self._idle.append((IDLE, start, last, 0))
 
     def _totals(self) -> tuple[int, ...]:
-        allocator = self._store.device.allocator
+        allocator, totals = self._store.device.allocator, self._residency.totals()
         stats = allocator.stats() if allocator else AllocatorStats()
         return (
             *self._residency.traffic(),
-            *self._residency.totals()[:2],
+            totals.recomputed,
+            totals.unplanned_fetches,
             stats.ooms,
             stats.flushes,
         )

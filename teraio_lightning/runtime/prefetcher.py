@@ -40,22 +40,22 @@ class Prefetcher:
                     self._moves_of[self.table.evictions[row].slot].append((position, row))
         self._lead = max(int(len(trace.ops) / len(trace.batch_starts) * _UNPLANNED_LEAD), 2)
 
-    def start_batch(self, index: int, *, last: bool | None, resumed: bool) -> None:
+    def start_batch(self, number: int, *, is_new_step: bool, resumed: bool) -> None:
         """`resumed` says that another plan has been followed, or none, since this one's last batch."""
-        if not self.matcher.start_batch(index, last=last) or resumed:
+        if not self.matcher.start_batch(number, is_new_step=is_new_step) or resumed:
             self._catch_up()
 
-    def find(self, call: Call, *, is_unexpected: bool) -> None:
+    def find(self, call: Call, *, is_unexpected: bool) -> bool:
         """Finds the step's place again, at an operator that the gate did not expect.
 
-        One that `is_unexpected` has none, although it may look like an earlier operator.
+        Returns whether it has one. It has none if it `is_unexpected`, even if an earlier operator is like it.
         """
         matcher, cursor = self.matcher, self.matcher.cursor
         native.start_evictions()
         if (position := matcher.find("" if is_unexpected else call.op.name, call.inputs)) < 0:
             # Taking a pointer shows in a trace only where the storage had to be made ready for that.
             self._memory.counters.misses += call.op is not DIRECT_ACCESS
-            return
+            return False
         if position != cursor:
             matcher.move_to(position)
             if 0 < position - cursor <= LOOKAHEAD:
@@ -63,6 +63,7 @@ class Prefetcher:
             else:
                 self._catch_up()
         matcher.move_past(position)
+        return True
 
     def schedule_fetch(self, record: StorageRecord, *, has_room: bool = False) -> None:
         """Arranges the return of a storage that is evicted outside the plan.

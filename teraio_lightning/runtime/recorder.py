@@ -14,6 +14,8 @@ from teraio_lightning.planner.trace import WORKSPACE, Op, Region, TensorRecord, 
 from teraio_lightning.runtime.audit import SecondPass
 from teraio_lightning.runtime.timer import Launch, OperatorTimer, Stamps
 
+_MOST_OPERATORS = 1_000_000  # which take about 600 MB. A step that never ends must not fill the RAM
+
 
 class Recording(NamedTuple):
     """A recorded step."""
@@ -42,6 +44,7 @@ class Recorder:
         self._workspaces: dict[int, int] = {}
         self._batch_starts: list[int] = []
         self._second_passes: list[tuple[SecondPass, int, int]] = []  # with the operators of each
+        self.is_full = False  # it has given up, and forgotten the step
 
     @property
     def position(self) -> int:
@@ -68,6 +71,9 @@ class Recorder:
         self._ops.append(
             Op(name, 0.0, self._slots_of(inputs), made, self._slots_of(written), replayable, updates)
         )
+        if len(self._ops) >= _MOST_OPERATORS:
+            self.stop()
+            self.is_full, self._ops, self._slots, self._born, self._dies = True, [], {}, {}, {}
 
     def note_write(self, record: StorageRecord) -> None:
         """One that is no operator's, and counts as the last operator's."""
@@ -76,7 +82,7 @@ class Recorder:
 
     def note_workspace(self, size: int) -> None:
         """What the last operator allocated and freed again."""
-        if size:
+        if size and self._ops:
             self._workspaces[len(self._ops) - 1] = size
 
     def note_second_pass(self, second: SecondPass, start: int) -> None:
@@ -94,7 +100,7 @@ class Recorder:
             self._dies[self._slots[record]] = len(self._ops) - 1
 
     def finish(self) -> Recording | None:
-        """After `stop`. None if no operator ran."""
+        """After `stop`. None if no operator ran, or too many."""
         self._label_state()
         if not self._ops:
             return None

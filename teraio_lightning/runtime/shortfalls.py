@@ -11,17 +11,17 @@ from teraio_lightning.gate.shared import ANSWERED, MATCHED, SCOPED, TRACED
 from teraio_lightning.memory.budget import BudgetError
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.shortage import BatchSize, Shortage
+from teraio_lightning.runtime.batch import BatchSettings
 from teraio_lightning.runtime.call import Call
 from teraio_lightning.runtime.forecast import forecast
 from teraio_lightning.runtime.recompute import Recomputer
-from teraio_lightning.runtime.step import RunningStep
 
 
 class Shortfalls:
     """Owns the largest shortage that has not been reported yet."""
 
-    def __init__(self, memory: MemoryManager, step: RunningStep, recomputer: Recomputer) -> None:
-        self._memory, self._budget, self._step, self._recomputer = memory, memory.budget, step, recomputer
+    def __init__(self, memory: MemoryManager, batch: BatchSettings, recomputer: Recomputer) -> None:
+        self._memory, self._budget, self._batch, self._recomputer = memory, memory.budget, batch, recomputer
         self.models: Iterable[torch.nn.Module] = ()  # for the advice in a BudgetError
         self._shortage: Shortage | None = None
 
@@ -77,7 +77,7 @@ class Shortfalls:
             raise self._take_error()
 
     def _may_raise(self, call: Call) -> bool:
-        return bool(call.flags & TRACED) and self._step.batch is not None and not self._step.is_updating()
+        return bool(call.flags & TRACED) and self._batch.size is not None and not self._batch.is_updating()
 
     def _size_of_results(self, call: Call) -> int:
         return forecast(call.op, *call.arguments, self._memory.registry.device) or 0
@@ -91,7 +91,7 @@ class Shortfalls:
         shortage, self._shortage = self._shortage, None
         assert shortage is not None
         return shortage.error(
-            self._budget, self._memory.registry, self._step.batch or BatchSize(), self.models
+            self._budget, self._memory.registry, self._batch.size or BatchSize(), self.models
         )
 
     def _can_wait_for_memory(self, call: Call, size: int) -> bool:
@@ -101,7 +101,7 @@ class Shortfalls:
         """
         if not call.op.uninitialized or call.flags & MATCHED or self._memory.device.reads_host:
             return False
-        in_step = self._step.prefetcher or self._step.recorders or call.flags & SCOPED
+        in_step = self._batch.prefetcher or self._batch.recorders or call.flags & SCOPED
         return size >= self._budget.min_size and (
             size > self._budget.limit if in_step else self._budget.excess(size) > 0
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from types import FrameType
 
@@ -21,13 +21,17 @@ from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
 
 _LIGHTNINGS_DEFAULT_EPOCHS = 1000  # which stands for no limit
+_SHORT_RUN = 1 / 50  # of the system drive's initial allowance. A run that writes less is not told of wear
 
 
 class WriteLimit:
     """Owns this rank's allowance, and the time at which it began."""
 
-    def __init__(self, store: Store, config: TeraIOConfig, local_ranks: int) -> None:
-        self._store, self._config = store, config
+    def __init__(
+        self, store: Store, config: TeraIOConfig, local_ranks: int, warn: Callable[[str], object]
+    ) -> None:
+        self._store, self._config, self._warn = store, config, warn
+        self._warning, self._may_refuse = "", True
         self._start, self._before = time.perf_counter(), 0
         self._allowance = wear.Allowance(0, config.write_cap) if config.write_cap else None
         self._is_default = not config.max_ssd_writes and any(
@@ -58,12 +62,20 @@ class WriteLimit:
         return self._seconds_allowed(plan) < _steps_left() * plan.prediction.seconds < inf
 
     def judge(
-        self, trace: Trace, plan: Plan, optimizers: Iterable[torch.optim.Optimizer], *, may_refuse: bool
-    ) -> str | None:
-        """Returns a warning if the plan will use up the default allowance, or raises if that is certain."""
+        self, trace: Trace, plan: Plan, optimizers: Iterable[torch.optim.Optimizer], *, is_trial: bool
+    ) -> None:
+        """Prepares a warning if the plan wears a drive, and raises if it is sure to use up the allowance."""
+        # A later plan must not end a run that has work to lose.
+        may_refuse, self._may_refuse = self._may_refuse and not is_trial, False
         seconds, written = plan.prediction.seconds, sum(plan.prediction.ssd_written.values())
-        if (lasts := self._seconds_allowed(plan)) == inf or (steps := _steps_left()) * seconds <= lasts:
-            return None
+        daily = wear.terabytes_a_day(written, seconds)
+        message = f"Offloading to {self._store.describe()} means {wear.describe_wear(daily)}."
+        if (lasts := self._seconds_allowed(plan)) == inf:
+            self._warning = message if written / seconds > wear.SYSTEM_DRIVE.rate else ""
+            return
+        if (steps := _steps_left()) * seconds <= lasts:
+            self._warning = ""
+            return
         assert self._allowance is not None
         parameters = (
             p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]
@@ -72,17 +84,19 @@ class WriteLimit:
         remedies = wear.describe_remedies(
             trace, plan.machine, in_fp32=in_fp32, recompute=self._config.recompute
         )
-        message = (
-            f"Offloading to {self._store.describe()} means "
-            f"{wear.describe_wear(wear.terabytes_a_day(written, seconds))}. "
-            f"{wear.describe_allowance(self._allowance, lasts)} "
-            f"{remedies}"
-        )
+        message += f" {wear.describe_allowance(self._allowance, lasts)} {remedies}"
         if steps < inf and may_refuse:
             raise ConfigError(
                 f"The {steps:,} steps that are left would write {steps * written / 1e12:,.3g} TB. {message}"
             )
-        return f"{message} Once it reaches the cap, steps wait so as to stay within it."
+        self._warning = f"{message} Once it reaches the cap, steps wait so as to stay within it."
+        self.warn_if_due(at_once=is_trial)
+
+    def warn_if_due(self, *, at_once: bool = False) -> None:
+        is_long = self._store.traffic().ssd_written > wear.SYSTEM_DRIVE.initial * _SHORT_RUN
+        if self._warning and (is_long or at_once):
+            warning, self._warning = self._warning, ""
+            self._warn(warning)
 
     def _seconds_allowed(self, plan: Plan) -> float:
         """Until training under that plan has used up the default allowance. Infinite if there is none."""

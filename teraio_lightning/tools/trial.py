@@ -27,7 +27,7 @@ class Trial(Offloading):
             self._session.steps.is_trial = True
 
         super().__init__(config, report, on_first_use=start)
-        self._steps, self._hooks.loop.on_step = steps, self._after_step
+        self._steps, self._hooks.finder.on_step = steps, self._after_step
 
     def _after_step(self) -> None:
         if Offloading._current is self and self._session.stats.steps >= self._steps:
@@ -38,7 +38,7 @@ class Trial(Offloading):
         """Also called if the script ends by itself before the last step."""
         super()._end()
         session = self._session
-        if not session.is_open or self._hooks.loop.on_first_use or Rank.from_launcher().number:
+        if not session.is_open or self._hooks.finder.on_first_use or Rank.from_launcher().number:
             return
         session.memory.exclusively(session.steps.stop)  # which prints the measured time, and saves the plan
         stats, path = session.stats, session.config.plan_file

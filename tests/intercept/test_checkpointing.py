@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 
 from teraio_lightning import offload
 from teraio_lightning.gate.library import unseen
-from teraio_lightning.runtime.feedback import Feedback
+from teraio_lightning.runtime.history import History
 from teraio_lightning.runtime.meter import Meter
 from teraio_lightning.session import Session
 
@@ -36,12 +36,12 @@ pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("quick_operators")
 
 DEPTH, WIDTH, STEPS, LATE = 4, 32, 7, 5
 ONCE, TWICE = DEPTH, 2 * DEPTH
-IS_OTHER_WAY_FASTER = Feedback.is_other_way_faster
+IS_OTHER_WAY_FASTER = History.is_other_way_faster
 
 
 @pytest.fixture(autouse=True)
 def _measured_times_decide_nothing(monkeypatch):
-    monkeypatch.setattr(Feedback, "is_other_way_faster", lambda *_, **__: False)
+    monkeypatch.setattr(History, "is_other_way_faster", lambda *_, **__: False)
 
 
 class Layer(nn.Module):
@@ -456,5 +456,5 @@ def test_steps_that_turn_out_slower_go_back_unless_that_is_slower_still(monkeypa
 
     stop = Meter.stop
     monkeypatch.setattr(Meter, "stop", measured)
-    monkeypatch.setattr(Feedback, "is_other_way_faster", IS_OTHER_WAY_FASTER)
+    monkeypatch.setattr(History, "is_other_way_faster", IS_OTHER_WAY_FASTER)
     assert run(Job, steps=16).calls == [TWICE] * 2 + [ONCE] * 4 + [TWICE] * 4 + [last] * 6

@@ -103,7 +103,7 @@ def test_an_update_that_cannot_fit_is_finished_and_then_reported():
         session.register(None, [optimizer := torch.optim.SGD(weights, lr=1)])
         with (
             pytest.raises(BudgetError, match=r"one operator needs 2\.0 MiB"),
-            session.microbatch(None),
+            session.batch(None),
         ):
             optimizer.step()
         assert [ctypes.c_float.from_address(weight.data_ptr()).value for weight in weights] == [-1, -1]
@@ -139,7 +139,7 @@ def test_wide_logits_are_met_with_the_switch_of_the_library_that_trains(caller, 
     with (
         open_session(memory_budget=8 * MIB) as session,
         pytest.raises(BudgetError, match=switch),
-        session.microbatch(None),
+        session.batch(None),
     ):
         exec("torch.ones(128, 8) @ torch.ones(8, 32_000)", names)
 

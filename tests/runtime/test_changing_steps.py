@@ -34,15 +34,19 @@ def test_a_longer_batch_late_in_a_run_that_fitted():
     assert sum(step.written for step in watch.steps[:4]) == 0
 
 
-def test_a_lasting_change_is_planned_for(caplog):
+@pytest.mark.parametrize(
+    ("first", "reason"),
+    [(24, "again, since its operators or sizes have changed"), (12, "steps of another size")],
+)
+def test_a_lasting_change_is_planned_for(caplog, first, reason):
     caplog.set_level(logging.INFO)
     plans = Plans()
     watch = compare(
-        lambda side: side.fit(Model(depth=2), batches(length=[12] * 3 + [64] * 12), callbacks=[plans])
+        lambda side: side.fit(Model(depth=2), batches(length=[first] * 3 + [64] * 12), callbacks=[plans])
     )
     assert len(plans.seen) == 2 and plans.seen[1].prediction.demand > plans.seen[0].prediction.demand
     assert watch.steps[-1].unplanned_fetches == 0
-    assert "again, since its operators or sizes have changed" in caplog.text
+    assert reason in caplog.text
 
 
 def test_an_unchanged_step_is_not_profiled_again_although_tensors_move_outside_its_plan():
@@ -73,7 +77,7 @@ def test_an_operator_in_the_place_of_a_namesake_does_not_change_its_sizes():
     class Sizes(L.Callback):
         def on_train_end(self, trainer, _):
             if session := getattr(trainer.strategy, "session", None):
-                prefetcher = session.executor.step.prefetcher
+                prefetcher = session.executor.batch.prefetcher
                 found.extend(
                     prefetcher.table.sizes[op.outputs[0]]
                     for op in prefetcher.matcher.trace.ops

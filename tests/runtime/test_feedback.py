@@ -27,7 +27,7 @@ def run_with(monkeypatch, caplog, change):
         return change(step) if plan is plans[0] else step
 
     monkeypatch.setattr(Meter, "stop", measured)
-    monkeypatch.setattr("teraio_lightning.runtime.phase._PATIENCE", 99)
+    monkeypatch.setattr("teraio_lightning.runtime.step_kind._PATIENCE", 99)
     with caplog.at_level(logging.INFO):
         watch = compare(lambda side: side.fit(Model(depth=2), batches(8)), memory_budget=2 * MIB)
     return plans[0], watch.session.stats.plan, caplog.text
@@ -60,7 +60,7 @@ def test_a_small_loss_is_not_worth_planning_again(monkeypatch, caplog):
 def test_a_run_that_keeps_to_its_plan_gives_its_summary_once(monkeypatch, caplog):
     first, last, log = run_with(monkeypatch, caplog, lambda step: step)
     assert log.count("s a step, predicted") == 1 and last is first
-    assert re.search(r"SSD: [\d.]+ MiB in use; [\d.]+ TB written a day, so a drive .* lasts", log)
+    assert re.search(r"SSD: [\d.]+ MiB in use, [\d.]+ MiB written a step", log)
     assert re.search(r"planning .*the training step", log)
 
 

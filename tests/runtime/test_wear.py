@@ -155,8 +155,11 @@ def test_too_little_ram_alone_says_what_is_needed(size, error):
 
 @pytest.mark.any_device
 def test_the_host_tier_gives_ram_back_when_the_system_is_short_and_grows_again(monkeypatch):
-    system, seen = SimpleNamespace(free=100 * MIB), {}
-    monkeypatch.setattr("teraio_lightning.memory.host_pressure.free_host_memory", lambda: system.free)
+    system, seen = SimpleNamespace(ram=100 * MIB), {}
+    monkeypatch.setattr(
+        "teraio_lightning.memory.host_pressure.free_host_memory",
+        lambda: max(system.ram - Session.current.store.host.taken, 0),
+    )
     monkeypatch.setattr("teraio_lightning.memory.host_pressure._CALM_SECONDS", 0)
     monkeypatch.setattr("teraio_lightning.backends.host._SLAB", MIB)
 
@@ -166,11 +169,10 @@ def test_the_host_tier_gives_ram_back_when_the_system_is_short_and_grows_again(m
                 return
             arena = session.store.host
             before = arena.capacity, arena.taken
-            system.free = max(18 * MIB - arena.taken, 0) if trainer.global_step == 2 else 100 * MIB
+            system.ram = 18 * MIB if trainer.global_step == 2 else 100 * MIB
             for _ in range(3000):  # for the thread that watches
                 if arena.capacity == before[0]:
                     time.sleep(0.01)
-            system.free = 16 * MIB if trainer.global_step == 2 else system.free
             seen[trainer.global_step] = (
                 before[1],
                 session.memory.exclusively(lambda: arena.taken),
@@ -180,3 +182,34 @@ def test_the_host_tier_gives_ram_back_when_the_system_is_short_and_grows_again(m
     watch = compare(lambda side: side.fit(Model(), batches(10), callbacks=[Loader()]), host_memory=64 * MIB)
     assert seen[2][0] > 10 * MIB and seen[2][1] == seen[2][2] == 2 * MIB and seen[8][2] == 64 * MIB
     assert watch.steps[4].written > 0
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("directory", ["ssd", "none"])
+def test_the_host_tier_grows_once_the_script_has_freed_ram(monkeypatch, directory):
+    system = SimpleNamespace(free=12 * MIB)
+    for module in ("memory.host_pressure", "session"):
+        monkeypatch.setattr(f"teraio_lightning.{module}.free_host_memory", lambda: system.free)
+
+    class Freeing(L.Callback):
+        def on_fit_start(self, *_):
+            if session := Session.current:
+                first, system.free = session.store.host.capacity, 100 * MIB
+                for _ in range(3000):  # for the thread that watches
+                    if session.store.host.capacity == first:
+                        time.sleep(0.01)
+                assert first < 8 * MIB and session.store.host.capacity >= 50 * MIB
+
+    watch = compare(
+        lambda side: side.fit(Model(), batches(5), callbacks=[Freeing()]),
+        host_memory="50%",
+        offload_dirs=directory,
+    )
+    assert watch.steps[-1].read == 0
+
+
+def test_a_short_run_is_not_told_of_wear(clock, monkeypatch):
+    monkeypatch.setattr(wear, "SYSTEM_DRIVE", wear.Allowance(1e11, RATE))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert fit(4, max_time="01:00:00:00").steps[-1].written
+    assert not any("TBW" in str(warning.message) for warning in caught)

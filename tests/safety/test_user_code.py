@@ -140,7 +140,7 @@ def test_garbage_is_collected_between_batches_although_an_io_thread_is_never_idl
         for _ in range(gc.get_threshold()[0] + 1):
             Garbage(total, places)
         before = len(places)
-        with session.microbatch(None):
+        with session.batch(None):
             after = len(places)
     assert before == 0 < after
 
@@ -216,6 +216,6 @@ def test_a_batch_is_looked_into_outside_the_runtime():
             return super().__getitem__(key)
 
     busy = []
-    with open_session(memory_budget=2 * MIB) as session, session.microbatch(Lazy(x=torch.ones(1))):
+    with open_session(memory_budget=2 * MIB) as session, session.batch(Lazy(x=torch.ones(1))):
         pass
     assert busy == [False]

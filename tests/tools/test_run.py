@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -182,3 +183,11 @@ def test_a_command_that_cannot_start_is_named():
     Path("launch").chmod(0o700)
     done = run_python(*RUN, "./launch", check=False)
     assert done.returncode == 1 and "Cannot run ./launch" in done.stderr and "no training" not in done.stderr
+
+
+def test_a_job_in_an_environment_without_teraio_says_so_even_if_it_fails():
+    venv.create("other")
+    Path("other/torch.py").write_text("")
+    Path("other/train.py").write_text("import torch; raise MemoryError")
+    done = run_python(*RUN, "other/bin/python", "other/train.py", check=False, PYTHONPATH="")
+    assert done.returncode == 1 and "other/bin/python, whose environment lacks teraio" in done.stderr

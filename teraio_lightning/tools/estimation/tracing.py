@@ -49,7 +49,7 @@ def trace_module(
         module, traced = executor.copy_of(module), min(batches, DISTINCT_BATCHES)
         recording = _Recording(executor, traced, reuse_casts=devices == 1)
         updates = Updates(lambda _: recording.label(module.trainer), lambda _: None)
-        executor.step.is_updating = updates.is_updating
+        executor.batch.is_updating = updates.is_updating
         stack.enter_context(updates.installed())
         stack.enter_context(Checkpoints(executor).installed())
         Trainer(
@@ -94,15 +94,15 @@ class _Recording(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        step = self._executor.step
+        settings = self._executor.batch
         if batch_idx == 0:
             self.label(trainer)
             if trainer.current_epoch:
                 label = partial(self.label, trainer)
                 recorder = locked(partial(Recorder, self._executor.memory, label, distributed=False))
                 self._executor.record_with([recorder])
-        step.audits, step.regions = bool(step.recorders), 0
-        for recorder in step.recorders:
+        settings.audits, settings.regions = bool(settings.recorders), 0
+        for recorder in settings.recorders:
             recorder.start_batch()
         more_batches = trainer.current_epoch > 0 and batch_idx + 1 < self._batches
         casting = MORE_BATCHES if more_batches else LAST_BATCH
@@ -112,8 +112,8 @@ class _Recording(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._executor.step.recorders and batch_idx + 1 == self._batches:
-            recorder = self._executor.step.recorders.pop()
+        if self._executor.batch.recorders and batch_idx + 1 == self._batches:
+            recorder = self._executor.batch.recorders.pop()
             locked(recorder.stop)
             recording = locked(recorder.finish)
             self.trace = recording and recording.trace

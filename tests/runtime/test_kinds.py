@@ -1,0 +1,127 @@
+"""Jobs whose steps are of several kinds: with other weights, or of very different sizes."""
+
+import pytest
+import torch
+from support import ACCELERATOR, MIB, compare_loop
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from teraio_lightning.runtime.step_kind import State
+
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("quick_operators")]
+
+DEPTH, WIDTH = 16, 256
+EXPERT = DEPTH * WIDTH * WIDTH * 4
+
+
+class Expert(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(DEPTH)))
+        self.requires_grad_(False)
+
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(lambda x, layer=layer: x + layer(x).tanh(), x, use_reentrant=False)
+        return x
+
+
+class Experts(nn.Module):
+    """Which weights a batch uses shows only inside the module that is called."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts, self.shift = (
+            nn.ModuleDict({"A": Expert(), "B": Expert()}),
+            nn.Parameter(torch.zeros(WIDTH)),
+        )
+
+    def forward(self, x, name):
+        return self.experts[name](x + self.shift).square().mean()
+
+
+def train(order, *, swaps=False, window=1, rows=lambda name: 8, **options):
+    """Returns the experts' worth of bytes that each batch read, its unplanned fetches, and the session."""
+    seen = []
+
+    def loop(run):
+        model, active = Experts().to(ACCELERATOR), "A"
+        optimizer = torch.optim.AdamW([model.shift])
+        idle = model.experts.pop("B").state_dict() if swaps else None
+        for index, name in enumerate(order, 1):
+            if swaps and name != active:
+                previous = model.experts["A"].state_dict()
+                model.experts["A"].load_state_dict(idle, assign=True)
+                active, idle = name, previous
+            before = run and run.stats
+            model(torch.randn(rows(name), WIDTH).to(ACCELERATOR), "A" if swaps else name.upper()).backward()
+            if index % window == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if run:
+                read = run.stats.ssd_read_bytes - before.ssd_read_bytes
+                seen.append((read / EXPERT, run.stats.unplanned_fetches - before.unplanned_fetches))
+        return model.shift
+
+    _, session = compare_loop(loop, **{"memory_budget": 3 * MIB} | options)
+    return *zip(*seen, strict=True), session
+
+
+def assert_beats_no_plan(order, **options):
+    """In the last batches, which change experts at random."""
+    unplanned_reads, unplanned_fetches, _ = train(order, profile_steps=99, **options)
+    reads, fetches, session = train(order, **options)
+    assert max(reads[-8:]) < 1.2 * max(unplanned_reads[-8:]) and sum(reads[-8:]) < 1.2 * sum(
+        unplanned_reads[-8:]
+    )
+    assert sum(fetches[-8:]) < sum(unplanned_fetches[-8:]) / 4
+    return session
+
+
+def planned_kinds(session):
+    return [kind.name for kind in session.steps._kinds if kind.plan]
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+def test_each_expert_gets_a_plan(swaps, capsys):
+    session = assert_beats_no_plan("AAAABABBABAABBABBA", swaps=swaps)
+    assert planned_kinds(session) == ["the training step", "steps with other weights"]
+    assert "for steps with other weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", ["AAAAAA", "AABABA"])
+def test_experts_may_change_within_an_accumulated_step(first):
+    assert_beats_no_plan(first + "BAABABBABAABBABBABABAABB", window=3)
+
+
+def test_an_expert_that_stays_away_is_not_waited_for():
+    *_, session = train("AAAABB" + "A" * 6)
+    assert [(kind.state, kind.recorder) for kind in session.steps._kinds][1] == (State.WAITING, None)
+
+
+def test_small_batches_keep_the_weights_that_large_ones_have_no_room_for():
+    reads, _, session = train(
+        "AAAaAaAaAaaAaaAaa", rows={"A": 128, "a": 4}.get, memory_budget=6 * MIB, override_checkpointing=False
+    )
+    assert planned_kinds(session) == ["the training step", "steps of another size"]
+    assert reads[-1] == 0 < reads[-3]
+
+
+def test_one_odd_batch_gets_no_plan():
+    *_, session = train("AAAAaAAA", rows={"A": 64, "a": 4}.get)
+    assert planned_kinds(session) == ["the training step"]
+
+
+def test_a_plan_serves_steps_that_drop_other_layers():
+    def loop(_):
+        layers = Expert().requires_grad_(True).to(ACCELERATOR)
+        layers.forward = lambda x, step: nn.Sequential(
+            *(each for at, each in enumerate(layers) if (at + step) % 4)
+        )(x)
+        optimizer = torch.optim.SGD(layers.parameters(), lr=0.1)
+        for step in range(8):
+            layers(torch.randn(8, WIDTH).to(ACCELERATOR), step).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return layers.state_dict()
+
+    assert len(list(compare_loop(loop, memory_budget=3 * MIB)[1].steps._kinds)) == 1
