@@ -11,7 +11,8 @@ import numpy as np
 
 from teraio_lightning.planner.lifetimes import Floats
 
-_MOST_INTERIOR_STEPS = 200  # a few dozen are usual, but on some programs the method circles for ever
+_MOST_INTERIOR_STEPS = 200  # a few dozen are usual
+_FEWEST_SIMPLEX_STEPS, _FRESH = 1000, 100  # the second is for each row, without an earlier solution
 
 
 class Program:
@@ -45,14 +46,20 @@ class Program:
         self._solver.changeRowBounds(row, lower, upper)
 
     def solve(self) -> Floats:
-        # Interior points are faster from scratch, and the simplex method after bounds have changed.
-        for method in ("simplex",) if self._warm else ("ipm", "simplex"):
+        # Interior points are faster from scratch, and the simplex method after bounds have changed. Either
+        # can circle for ever, so each has a limit on its steps, and a fresh start follows.
+        rows = self._solver.getNumRow()
+        attempts = [("simplex", rows)] * self._warm + [("ipm", _FRESH * rows), ("simplex", _FRESH * rows)]
+        for method, most_steps in attempts:
             self._solver.setOptionValue("solver", method)
+            self._solver.setOptionValue("simplex_iteration_limit", most_steps + _FEWEST_SIMPLEX_STEPS)
             self._solver.run()
             if self._solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
                 self._warm = True
                 return np.array(self._solver.getSolution().col_value)
-        raise ArithmeticError(f"The planner's linear program ended with {self._solver.getModelStatus()}.")
+            status = self._solver.getModelStatus()
+            self._solver.clearSolver()
+        raise ArithmeticError(f"The planner's linear program ended with {status}.")
 
     def objective(self) -> float:
         return float(self._solver.getObjectiveValue())

@@ -193,12 +193,12 @@ def _doctor(directories: list[str], seconds: float) -> int:
 
 
 def _estimate(save: Path | None, advise: bool, **options: Any) -> int:
+    gc.set_threshold(50_000)  # or each collection would walk all that has been imported and traced
     from teraio_lightning.reporting.output import check_writable
     from teraio_lightning.tools.estimation.estimate import estimate
     from teraio_lightning.tools.estimation.result import as_json, describe, describe_advice
 
-    gc.freeze()  # or each collection during tracing would walk all that was imported
-    gc.set_threshold(50_000)
+    gc.freeze()
     if save:
         check_writable(save.expanduser())
     wants_json, result = options.pop("json"), estimate(**options)

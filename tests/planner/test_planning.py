@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from math import inf
 
+import highspy
 import numpy as np
 import pytest
 from algorithm1 import algorithm1
@@ -13,8 +14,10 @@ from teraio_lightning.planner.folding import Folding
 from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan, rough_seconds
+from teraio_lightning.planner.program import Program
 from teraio_lightning.planner.schedule import from_moves, least_memory
 from teraio_lightning.planner.simulator import simulate
+from teraio_lightning.planner.summary import advise_on_batch_size
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches, with_largest_batch_throughout
 from teraio_lightning.planner.wear import describe_remedies
@@ -284,3 +287,45 @@ def test_the_ram_that_the_advice_names_avoids_the_writes():
     needed = parse_size(re.search(r"about ([\d.]+ \w+),", advice)[1])
     assert written(make_plan(trace, replace(machine, host_memory=needed))) == 0
     assert written(make_plan(trace, replace(machine, host_memory=needed // 2))) > 0
+
+
+def test_a_simplex_that_does_not_end_gives_way_to_a_fresh_start(monkeypatch):
+    """From an earlier solution it circled for ever on a 32B LoRA's program."""
+    program, methods, run = Program(), [], highspy.Highs.run
+    rows = [program.row(lower=1), program.row(lower=1)]
+    for entries, cost in (({0: 1, 1: 1}, 3), ({0: 2, 1: 1}, 4), ({0: 1, 1: 3}, 4)):
+        program.column(entries, cost)
+    program.solve()
+
+    def circling(solver):
+        methods.append(solver.getOptionValue("solver")[1])
+        assert solver.getOptionValue("simplex_iteration_limit")[1] < 10**6
+        if len(methods) == 1:
+            solver.setOptionValue("simplex_iteration_limit", 0)
+        return run(solver)
+
+    monkeypatch.setattr(highspy.Highs, "run", circling)
+    program.set_bounds(rows[0], lower=100)
+    assert program.solve().tolist() == [0, 50, 0] and methods == ["simplex", "ipm"]
+
+
+def test_the_summary_gives_the_batch_size_that_would_hide_the_weights():
+    weights = tuple(TensorRecord(10**9, "weights", str(n), True) for n in range(20))
+    machine = Machine(5 * 10**9, 0, 0, 10**11, 10**10)
+
+    def advice(seconds, *batch, trains=True):
+        trace = Trace(tuple(Op("mm", seconds, (n % 20,), ()) for n in range(40)), weights)
+        return "".join(advise_on_batch_size(trace, make_plan(trace, machine), *batch, trains=trains))
+
+    # Over 3 s of reads, and 0.4 ms for each token
+    assert (
+        7500
+        <= int(
+            re.search(r"about ([\d,]+) tokens, where these have 80,", advice(0.01, 80, 1e14))[1].replace(
+                ",", ""
+            )
+        )
+        <= 10000
+    )
+    assert re.search(r"of (8|9|10) times the size .* prompts at once", advice(0.01, 0, 1e14, trains=False))
+    assert advice(1.0, 80, 1e14) == ""

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from teraio_lightning.backends.cpu import CpuDevice
+from teraio_lightning.backends.extents import PAGE
 from teraio_lightning.backends.store import Store
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate import library as gate
@@ -62,9 +63,8 @@ class _Layout(NamedTuple):
         extent = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.stride, strict=True))
         size = extent * self.dtype.itemsize * all(self.shape)
         try:
-            is_large = size >= _LARGEST_REAL_TENSOR
             storage = (
-                Mapping(size).storage() if is_large else storage_of(torch.zeros(size, dtype=torch.uint8))
+                Mapping(size).storage() if size >= PAGE else storage_of(torch.zeros(size, dtype=torch.uint8))
             )
         except (OSError, OverflowError):  # even untouched memory needs addresses
             raise ConfigError(
