@@ -18,6 +18,15 @@ def session_of(trainer: Trainer) -> Session | None:
     return session
 
 
+def step_to_log_at(trainer: Trainer) -> int | None:
+    """Where Lightning logs this batch's loss, if it does. `global_step` would count each optimizer."""
+    return (
+        trainer.fit_loop.epoch_loop._batches_that_stepped
+        if trainer._logger_connector.should_update_logs
+        else None
+    )
+
+
 class TeraIOCallback(Callback):
     """Refuses any other strategy."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from teraio_lightning.callbacks.base import TeraIOCallback, session_of
+from teraio_lightning.callbacks.base import TeraIOCallback, session_of, step_to_log_at
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.session import Session
 from teraio_lightning.units import format_size
@@ -30,21 +31,22 @@ class OffloadMonitor(TeraIOCallback):
         if step.ooms or step.cache_flushes:
             state += f", {step.ooms} OOMs, {step.cache_flushes} flushes"
         trainer.progress_bar_metrics["teraio"] = f"{format_size(step.peak)}, {state}"  # type: ignore[assignment]
-        interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if interval and trainer.global_step % interval == 0:
-            metrics = {
-                "teraio/step_seconds": step.seconds,
-                "teraio/stall_seconds": step.stall_seconds,
-                "teraio/peak_bytes": step.peak,
-                "teraio/ssd_read_bytes": step.ssd_read,
-                "teraio/ssd_written_bytes": step.ssd_written,
-                "teraio/host_read_bytes": step.host_read,
-                "teraio/host_written_bytes": step.host_written,
-                "teraio/recomputed_bytes": step.recomputed,
-                "teraio/unplanned_fetches": step.unplanned_fetches,
-                "teraio/ooms": step.ooms,
-                "teraio/cache_flushes": step.cache_flushes,
-                "teraio/usable_bytes": session.stats.usable,
-            }
+        metrics = {
+            "teraio/step_seconds": step.seconds,
+            "teraio/stall_seconds": step.stall_seconds,
+            "teraio/peak_bytes": step.peak,
+            "teraio/ssd_read_bytes": step.ssd_read,
+            "teraio/ssd_written_bytes": step.ssd_written,
+            "teraio/host_read_bytes": step.host_read,
+            "teraio/host_written_bytes": step.host_written,
+            "teraio/recomputed_bytes": step.recomputed,
+            "teraio/unplanned_fetches": step.unplanned_fetches,
+            "teraio/ooms": step.ooms,
+            "teraio/cache_flushes": step.cache_flushes,
+            "teraio/usable_bytes": session.stats.usable,
+        }
+        values = torch.tensor(list(metrics.values()), dtype=torch.float64, device="cpu")
+        trainer.callback_metrics.update(zip(metrics, values.unbind(), strict=True))
+        if (axis := step_to_log_at(trainer)) is not None:
             for logger in trainer.loggers:
-                logger.log_metrics(metrics, step=trainer.global_step - 1)
+                logger.log_metrics(metrics, step=axis)

@@ -1,4 +1,4 @@
-"""The callback that tells the runtime where batches and steps begin and end."""
+"""The callback that tells the runtime where steps end, and when the plan may be frozen."""
 
 from __future__ import annotations
 
@@ -38,22 +38,19 @@ class LifetimeProfiler(TeraIOCallback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._new_epoch = True
 
-    @override
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def describe_batch(self, trainer: Trainer, batch_idx: int) -> dict[str, Any]:
+        """For the strategy, as it starts a training batch: where that stands in its step."""
         self._global_step, window = trainer.global_step, trainer.accumulate_grad_batches
-        automatic, new_epoch, self._new_epoch = pl_module.automatic_optimization, self._new_epoch, False
-        if session := session_of(trainer):
-            session.start_batch(
-                batch,
-                window=window,
-                first=automatic and new_epoch,
-                last=(batch_idx + 1) % window == 0 or _ends_epoch(trainer, batch_idx) if automatic else None,
-                precision=trainer.precision,
-                wants_profile=bool(self._steps or self._epochs),
-                clips=bool(trainer.gradient_clip_val),
-            )
+        automatic = trainer.lightning_module.automatic_optimization
+        new_epoch, self._new_epoch = self._new_epoch, False
+        return {
+            "window": window,
+            "first": automatic and new_epoch,
+            "last": (batch_idx + 1) % window == 0 or _ends_epoch(trainer, batch_idx) if automatic else None,
+            "precision": trainer.precision,
+            "wants_profile": bool(self._steps or self._epochs),
+            "clips": bool(trainer.gradient_clip_val),
+        }
 
     @override
     def on_train_batch_end(
@@ -69,26 +66,6 @@ class LifetimeProfiler(TeraIOCallback):
                 may_freeze=self._profiled_enough(trainer, session.config, session.stats.steps, batch_idx),
                 number=trainer.global_step,
             )
-
-    @override
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if session := session_of(trainer):
-            session.start_evaluation(batch, (trainer.state.stage, dataloader_idx), type(pl_module).__name__)
-
-    @override
-    def on_validation_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if session := session_of(trainer):
-            session.end_evaluation()
-
-    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def _profiled_enough(self, trainer: Trainer, config: TeraIOConfig, done: int, batch_idx: int) -> bool:
         steps, epochs = self._steps, self._epochs

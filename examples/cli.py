@@ -6,7 +6,5 @@ python cli.py fit --model language_model.CausalLM --data language_model.Text --t
 
 from lightning.pytorch.cli import LightningCLI
 
-import teraio_lightning  # noqa: F401
-
 if __name__ == "__main__":
     LightningCLI()

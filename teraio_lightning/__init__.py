@@ -14,6 +14,7 @@ from teraio_lightning.registration import register_with_lightning
 if TYPE_CHECKING:
     from teraio_lightning.callbacks import LifetimeProfiler, OffloadMonitor, PlanReport
     from teraio_lightning.frontends.ddp import TeraIOStrategy
+    from teraio_lightning.frontends.fabric import TeraIOFabricFSDPStrategy, TeraIOFabricStrategy
     from teraio_lightning.frontends.fsdp import TeraIOFSDPStrategy
     from teraio_lightning.frontends.offloading import offload
     from teraio_lightning.memory.budget import BudgetError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from teraio_lightning.tools.estimation.result import Estimate
     from teraio_lightning.tools.exporting import export
 
+__version__ = "0.2.0"
 __all__ = [
     "BudgetError",
     "ConfigError",
@@ -31,6 +33,8 @@ __all__ = [
     "PlanReport",
     "TeraIOError",
     "TeraIOFSDPStrategy",
+    "TeraIOFabricFSDPStrategy",
+    "TeraIOFabricStrategy",
     "TeraIOStrategy",
     "estimate",
     "export",
@@ -39,6 +43,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(("LifetimeProfiler", "OffloadMonitor", "PlanReport"), "callbacks"),
+    **dict.fromkeys(("TeraIOFabricStrategy", "TeraIOFabricFSDPStrategy"), "frontends.fabric"),
     "BudgetError": "memory.budget",
     "Estimate": "tools.estimation.result",
     "estimate": "tools.estimation.estimate",

@@ -162,6 +162,7 @@ class TeraIOConfig(BaseModel, frozen=True):
             parse_option("min_tensor_size", *given["min_tensor_size"]) if "min_tensor_size" in given else MIB
         )
         parsed = {name: parse_option(name, *pair, least=least) for name, pair in given.items()}
+        parsed |= _flags
         if "profile_steps" in parsed and "profile_epochs" in parsed:
             raise ConfigError("Both profile_steps and profile_epochs are set. Keep one of them.")
         if parsed.get("offload_dirs") == "none" and parsed.get("host_memory") == 0:
@@ -170,6 +171,13 @@ class TeraIOConfig(BaseModel, frozen=True):
             )
         parsed["offload_dirs"] = parsed.get("offload_dirs") or (default_directory(),)
         return cls.model_construct(**parsed)
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> TeraIOConfig:
+        """For the `teraio` command, whose flags then outrank the options of any strategy in this process."""
+        config = cls.from_options(**flags)
+        _flags.update({name: getattr(config, name) for name, value in flags.items() if value is not None})
+        return config
 
     @property
     def write_cap(self) -> float | None:
@@ -191,6 +199,7 @@ class TeraIOConfig(BaseModel, frozen=True):
 
 
 OPTIONS = tuple(TeraIOConfig.model_fields)
+_flags: dict[str, Any] = {}  # parsed
 
 
 def reject_unknown(names: Iterable[str], known: Iterable[str], what: str = "option") -> None:

@@ -1,6 +1,7 @@
 """Every patch that teraio makes to PyTorch, Python and other libraries, each with its reason.
 
-The gate sees operators. These are for what happens without one. All are undone when their user is done.
+The gate sees operators. These are for what happens without one. Those in the table are undone when their user
+is done, and the few that last are listed after it.
 """
 
 from __future__ import annotations
@@ -130,6 +131,24 @@ PATCHES = {
     "backward": Patch("torch.autograd:_engine_run_backward", "Finds the end of a batch."),
     "update_scale": Patch("torch:amp.GradScaler.update", "Finds the steps that a GradScaler skips."),
     "build_ddp": Patch("torch:nn.parallel.DistributedDataParallel.__init__", "Makes its buckets fit."),
+}
+
+# These change another library for as long as the process lasts. The key is the file that applies each.
+PERMANENT = {
+    "registration.py": Patch(
+        "pytorch_lightning.trainer.connectors.accelerator_connector:_AcceleratorConnector.__init__",
+        "Its Trainer would refuse a strategy that was made for `lightning.pytorch`.",
+    ),
+    "frontends/lightning_private.py": Patch(
+        "lightning.pytorch.trainer.connectors.accelerator_connector:"
+        "_AcceleratorConnector._validate_precision_choice",
+        "It refuses two precisions for every ModelParallelStrategy. Likewise in `pytorch_lightning`.",
+    ),
+    "frontends/sharding/private.py": Patch(
+        "torch.autograd:Variable._execution_engine torch.optim.optimizer:_foreach_supported_types "
+        "torch.utils._foreach_utils:_foreach_supported_types",
+        "A model stays sharded after training, so its backward passes must gather, and its optimizer batch.",
+    ),
 }
 
 _ABSENT = object()

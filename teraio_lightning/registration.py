@@ -1,91 +1,102 @@
-"""Makes teraio known to Lightning under both its names, now or whenever one is imported."""
+"""Makes teraio known to Lightning under both its names, now or whenever one is imported.
+
+PyTorch runs this whenever it is imported, through an entry point, so that `strategy="teraio"` needs no
+import. It therefore runs in programs that do not use teraio, and must neither slow them nor fail.
+"""
 
 from __future__ import annotations
 
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
-
-from wrapt import register_post_import_hook, when_imported, wrap_function_wrapper
+from typing import Any
 
 from teraio_lightning.errors import ConfigError
 
-_FOR_LIGHTNING, _FOR_PL = "teraio_lightning.frontends", "teraio_lightning.pl"
+_FOR_LIGHTNING, _FOR_PL = "teraio_lightning", "teraio_lightning.pl"  # which have the same names
 
-
-class Entry(NamedTuple):
-    """Where a strategy is defined, and its line in Lightning's registry."""
-
-    module: str
-    kind: str
-    description: str
-
-    def load(self, package: str) -> Any:
-        return getattr(import_module(f"{package}.{self.module}"), self.kind)
-
-
+# By their names in Lightning's registries: the Trainer's class, Fabric's, and a description.
 STRATEGIES = {
-    "teraio": Entry("ddp", "TeraIOStrategy", "Offloads idle tensors; DDP on several devices"),
-    "teraio_fsdp": Entry("fsdp", "TeraIOFSDPStrategy", "Shards the model and offloads idle tensors"),
-}
-_FABRIC_STRATEGIES = {
-    name: STRATEGIES[name]._replace(module="fabric", kind=kind)
-    for name, kind in (("teraio", "FabricStrategy"), ("teraio_fsdp", "FabricFSDPStrategy"))
+    "teraio": ("TeraIOStrategy", "TeraIOFabricStrategy", "Offloads idle tensors; DDP on several devices"),
+    "teraio_fsdp": (
+        "TeraIOFSDPStrategy",
+        "TeraIOFabricFSDPStrategy",
+        "Shards the model and offloads idle tensors",
+    ),
 }
 
 
+@cache
 def register_with_lightning() -> None:
-    for trainer, fabric, package in (
-        ("lightning.pytorch", "lightning.fabric", _FOR_LIGHTNING),
-        ("pytorch_lightning", "lightning_fabric", _FOR_PL),
-    ):
-        for owner, registry, entries in (
-            (trainer, "StrategyRegistry", STRATEGIES),
-            (fabric, "STRATEGY_REGISTRY", _FABRIC_STRATEGIES),
-        ):
-            register_post_import_hook(partial(_register, registry, entries, package), f"{owner}.strategies")
-
-    @when_imported("lightning.pytorch.cli")
-    def define_classes(_: Any) -> None:
-        """LightningCLI finds a class by its short name only once that class exists."""
-        for entry in STRATEGIES.values():
-            entry.load(_FOR_LIGHTNING)
-
-    @when_imported("pytorch_lightning.cli")
-    def define_classes_for_pl(_: Any) -> None:
-        """There it must also accept the public names, which `_for_pl` then converts."""
-        for entry in STRATEGIES.values():
-            entry.load(_FOR_PL)
-            import_module("pytorch_lightning.strategies").Strategy.register(entry.load(_FOR_LIGHTNING))
-
-    @when_imported("pytorch_lightning.trainer.connectors.accelerator_connector")
-    def accept_instances(connector: Any) -> None:
-        wrap_function_wrapper(connector, "_AcceleratorConnector.__init__", _for_pl)
+    hooks = {
+        "lightning.pytorch.strategies": partial(_register, "StrategyRegistry", _FOR_LIGHTNING, 0),
+        "lightning.fabric.strategies": partial(_register, "STRATEGY_REGISTRY", _FOR_LIGHTNING, 1),
+        "lightning.pytorch.cli": _define_classes,
+        "pytorch_lightning.strategies": partial(_register, "StrategyRegistry", _FOR_PL, 0),
+        "lightning_fabric.strategies": partial(_register, "STRATEGY_REGISTRY", _FOR_PL, 1),
+        "pytorch_lightning.cli": _define_classes_for_pl,
+        "pytorch_lightning.trainer.connectors.accelerator_connector": _accept_instances,
+    }
+    with suppress(Exception):
+        for module, hook in hooks.items():
+            import_module("wrapt").register_post_import_hook(_quietly(hook), module)
 
 
-def _register(registry: str, entries: dict[str, Entry], package: str, strategies: Any) -> None:
+def _quietly(hook: Any) -> Any:
+    """Whatever is broken raises again once a program asks for a strategy."""
+
+    def run(module: Any) -> None:
+        with suppress(Exception):
+            hook(module)
+
+    return run
+
+
+def _load(package: str, kind: str) -> Any:
+    return getattr(import_module(package), kind)
+
+
+def _register(registry: str, package: str, column: int, strategies: Any) -> None:
     """Lightning may be only half imported, so the classes wait until one is asked for."""
-    for name, entry in entries.items():
-        new = partial(_new_strategy, entry, package)
-        getattr(strategies, registry).register(name, new, entry.description, override=True)
+    for name, entry in STRATEGIES.items():
+        new = partial(_new_strategy, package, entry[column])
+        getattr(strategies, registry).register(name, new, entry[2], override=True)
 
 
-def _new_strategy(entry: Entry, package: str, **options: Any) -> Any:
-    return entry.load(package)(**options)
+def _new_strategy(package: str, kind: str, **options: Any) -> Any:
+    return _load(package, kind)(**options)
+
+
+def _define_classes(_: Any) -> None:
+    """LightningCLI finds a class by its short name only once that class exists."""
+    for kind, _, _ in STRATEGIES.values():
+        _load(_FOR_LIGHTNING, kind)
+
+
+def _define_classes_for_pl(_: Any) -> None:
+    """There it must also accept the public names, which `_for_pl` then converts."""
+    for kind, _, _ in STRATEGIES.values():
+        _load(_FOR_PL, kind)
+        import_module("pytorch_lightning.strategies").Strategy.register(_load(_FOR_LIGHTNING, kind))
+
+
+def _accept_instances(connector: Any) -> None:
+    import_module("wrapt").wrap_function_wrapper(connector, "_AcceleratorConnector.__init__", _for_pl)
 
 
 def _for_pl(connect: Any, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Turns a strategy that was made for `lightning.pytorch` into its like for `pytorch_lightning`."""
     strategy: Any = kwargs.get("strategy")
-    bases = [(kind.__module__, kind.__name__) for kind in type(strategy).__mro__]
-    for entry in STRATEGIES.values():
-        if (ours := (f"{_FOR_LIGHTNING}.{entry.module}", entry.kind)) not in bases:
+    bases = {(base.__module__.rpartition(".")[0], base.__name__) for base in type(strategy).__mro__}
+    for kind, _, _ in STRATEGIES.values():
+        if ("teraio_lightning.frontends", kind) not in bases:
             continue
-        if ours != bases[0]:
+        devices = import_module("teraio_lightning.frontends.devices")
+        if (given := devices.users_class(strategy)) is not _load(_FOR_LIGHTNING, kind):
             raise ConfigError(
-                f"{bases[0][1]} is for lightning.pytorch, and this Trainer is from pytorch_lightning. "
-                f"Derive it from {_FOR_PL}.{entry.kind}."
+                f"{given.__name__} is for lightning.pytorch, and this Trainer is from pytorch_lightning. "
+                f"Derive it from {_FOR_PL}.{kind}."
             )
-        type(strategy).register(entry.load(_FOR_PL))  # so that `isinstance` stays true
-        strategy.__class__ = entry.load(_FOR_PL)
+        given.register(_load(_FOR_PL, kind))  # so that `isinstance` stays true
+        devices.become(strategy, _load(_FOR_PL, kind))
     return connect(*args, **kwargs)

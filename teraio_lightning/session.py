@@ -28,12 +28,14 @@ from weakref import WeakKeyDictionary
 
 import psutil
 import torch
+from packaging.version import Version
 
 from teraio_lightning.backends import Device, open_device
 from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.backends.integrity import guard_storage
 from teraio_lightning.backends.store import Store
 from teraio_lightning.config import DEFAULT_HOST_SHARE, Share, TeraIOConfig, resolve
+from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING
 from teraio_lightning.intercept.checkpoints import Checkpoints
@@ -52,7 +54,7 @@ from teraio_lightning.memory.teardown import Teardown
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.steps import Stats, Steps
 from teraio_lightning.runtime.updates import Updates, restore_groups
-from teraio_lightning.torch_private import tree_leaves, version_of
+from teraio_lightning.torch_private import NEWEST_TESTED, changed_layouts, tree_leaves, version_of
 from teraio_lightning.units import format_size
 
 
@@ -102,11 +104,13 @@ class Session:
         """
         Session.make_way()
         assert Session.current is None, "each entry point has its own message for this"
+        _check_a_newer_pytorch()
         gate.load()
         self.config, self.thread, self._rank = config, threading.get_ident(), rank
         self._log, self._warn = partial(gate.postpone, log), warn
         self._occupied, self._all_or_none = occupied, all_or_none
         self.is_open = False  # whether the device is known
+        self.is_ending = False  # whether training is over
         self.gives_way: Callable[[], bool] = bool  # whether another session may close this one
         self.on_update: Callable[[torch.optim.Optimizer], None] = lambda _: None
         self.on_end: Callable[[], None] = lambda: None  # called once, when training is over
@@ -294,7 +298,7 @@ class Session:
 
     def end_training(self) -> None:
         """From here on the session only fetches and evicts on demand."""
-        self.gives_way = lambda: True
+        self.gives_way, self.is_ending = lambda: True, True
         on_end, self.on_end = self.on_end, lambda: None
         try:
             on_end()
@@ -325,6 +329,16 @@ class Session:
         gate.stop()
         gate.handlers.wake = None
         self._installed.close()
+
+
+def _check_a_newer_pytorch() -> None:
+    if Version(torch.__version__).release[:2] > Version(NEWEST_TESTED).release and (
+        changed := changed_layouts()
+    ):
+        raise ConfigError(
+            f"PyTorch {torch.__version__} has changed {' and '.join(changed)}, which teraio relies on. "
+            f'Upgrade teraio, or run: pip install "torch=={NEWEST_TESTED}.*"'
+        )
 
 
 def _host_memory(config: TeraIOConfig, device: Device, rank: Rank) -> int | Share:

@@ -418,3 +418,28 @@ def kernel_settings(*, cuda: bool) -> list[Setting]:
             lambda mode: c._set_deterministic_algorithms(mode[0], warn_only=mode[1]),
         ),
     ]
+
+
+NEWEST_TESTED = "2.16"
+
+
+def changed_layouts() -> list[str]:
+    """What teraio reads by offset, or by a local variable's name, and this PyTorch no longer has there.
+
+    A missing function raises by itself, but these would give wrong tensors, or fail only hours into a run.
+    """
+    storage = storage_of(_tensor := torch.ones(4, device="cpu"))
+    name = "_checkpoint_without_reentrant_generator" + "_impl" * CHECKPOINT_HAS_IMPL
+    codes = (
+        getattr(getattr(torch.utils.checkpoint, name, None), "__code__", None),
+        torch.serialization._load.__code__,
+    )
+    frame, loader = ({*code.co_varnames, *code.co_cellvars} if code else set() for code in codes)
+    holds = {
+        "a storage's address": address_of(storage) == storage.data_ptr(),
+        "a storage's count of users": tensor_count(storage) == 1,
+        "the variables of torch.utils.checkpoint": frame
+        >= {"fn", "args", "kwargs", "context_fn", "preserve_rng_state", "fwd_devices", "new_frame"},
+        "the variables of torch.load": "overall_storage" in loader,
+    }
+    return [what for what, is_there in holds.items() if not is_there]

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import lightning as L
@@ -10,11 +11,11 @@ import pytest
 from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from lightning.pytorch.cli import LightningCLI
-from support import MIB, Model, batches
+from support import MIB, ROOT, Model, batches
 from transformers import LlamaConfig
 
 from teraio_lightning import TeraIOFSDPStrategy, TeraIOStrategy
-from teraio_lightning.config import Share
+from teraio_lightning.config import DEFAULT_HOST_SHARE
 from teraio_lightning.gate.shared import orders
 from teraio_lightning.memory.residency import Residency
 from teraio_lightning.tools import cli, doctor
@@ -142,6 +143,20 @@ def test_fit_from_a_file_saved_on_windows_and_from_its_printed_form(teraio):
     assert int(Path("read").read_text()) > MIB
 
 
+def test_fit_takes_teraios_flags_and_never_trains_without_it(teraio, monkeypatch):
+    monkeypatch.setattr("teraio_lightning.config._flags", {})
+    flags = ["--memory-budget", "1.5MiB", "--min-tensor-size=4000", "--offload-dirs", "ssd"]
+    Path("run.yaml").write_text(CONFIG.partition("  strategy:")[0] + "  strategy: auto")
+    assert "offloads nothing" in teraio("fit", "--config", "run.yaml", "--trainer.strategy=ddp", status=1)
+    teraio("fit", *flags, "--config", "run.yaml")
+    assert int(Path("read").read_text()) > MIB
+
+
+def test_the_version(teraio):
+    assert teraio("--version").split() == ["teraio", metadata.version("teraio-lightning")]
+    assert f"## {metadata.version('teraio-lightning')}" in (ROOT / "CHANGELOG.md").read_text()
+
+
 def test_a_misspelt_key_suggests_the_right_one(teraio):
     Path("run.yaml").write_text(CONFIG.replace("memory_budget", "memory_bugdet"))
     assert "Did you mean 'memory_budget'" in teraio("fit", "--config", "run.yaml", status=2)
@@ -152,7 +167,11 @@ def test_a_users_own_cli(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["main.py", "--trainer.accelerator=cpu", *arguments])
         return LightningCLI(Standalone, run=False).trainer.strategy
 
-    assert type(strategy("--trainer.strategy=teraio")) is TeraIOStrategy
+    assert isinstance(strategy("--trainer.strategy=teraio"), TeraIOStrategy)
+    assert (
+        strategy("--trainer.strategy=TeraIOStrategy", "--trainer.strategy.start_method=spawn")._start_method
+        == "spawn"
+    )
     sharding = strategy("--trainer.strategy=TeraIOFSDPStrategy", "--trainer.strategy.offload_dirs=[/a,/b]")
     assert sharding.config.offload_dirs == (Path("/a"), Path("/b"))
     with pytest.raises(SystemExit):
@@ -164,7 +183,7 @@ def test_a_users_own_cli(monkeypatch, capsys):
     ("group", "kind", "host_memory"),
     [
         ("ssd", TeraIOStrategy, 0),
-        ("mixed", TeraIOStrategy, Share(0.5)),
+        ("mixed", TeraIOStrategy, DEFAULT_HOST_SHARE),
         ("ddp", TeraIOStrategy, None),
         ("fsdp", TeraIOFSDPStrategy, None),
     ],
@@ -177,6 +196,6 @@ def test_hydra_groups(group, kind, host_memory):
     ]
     with initialize_config_module("teraio_lightning.configs", version_base="1.3"):
         strategy = instantiate(compose(overrides=overrides).strategy)
-    assert type(L.Trainer(strategy=strategy, accelerator="cpu", barebones=True).strategy) is kind
+    assert isinstance(L.Trainer(strategy=strategy, accelerator="cpu", barebones=True).strategy, kind)
     assert (strategy.config.memory_budget, strategy.config.host_memory) == (2 * 10**10, host_memory)
     assert strategy.config.offload_dirs == (Path("/a"), Path("/b"))

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -13,8 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from support import QUIET
 from torch.testing._internal.two_tensor import TwoTensor
 
+from teraio_lightning import ConfigError, offload
 from teraio_lightning import torch_private as private
-from teraio_lightning.patching import PATCHES, patched
+from teraio_lightning.patching import PATCHES, PERMANENT, patched
 from teraio_lightning.runtime.operators import Operator
 
 
@@ -189,3 +191,23 @@ def test_what_a_checkpoint_was_given(monkeypatch):
     assert private.saved_tensors_hooks_on_top() is None
     assert private.impls_under([x[1:]]) == [private.impl_of(private.storage_of(x))]
     assert [list(some) for some in private.members_of(torch.nn.Linear(1, 1))] == [[], ["weight", "bias"], []]
+
+
+def test_a_newer_pytorch_is_checked_before_training(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.99.0.dev1+cu130")
+    with offload():
+        pass
+    monkeypatch.setattr(private, "_DATA_OFFSET", 24)
+    with pytest.raises(ConfigError, match=r"2\.99.* has changed a storage's address"), offload():
+        pass
+
+
+@pytest.mark.parametrize("name", PERMANENT)
+def test_every_permanent_patch_has_its_target(name):
+    source = (
+        Path(private.__file__).with_name(name.partition("/")[0]).joinpath(*name.split("/")[1:]).read_text()
+    )
+    for target in PERMANENT[name].targets.split():
+        module, _, path = target.partition(":")
+        assert functools.reduce(getattr, path.split("."), importlib.import_module(module)) is not None
+        assert path.rpartition(".")[2] in source

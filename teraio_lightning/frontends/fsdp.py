@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy, StrategyRegistry
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from teraio_lightning.callbacks.base import TeraIOCallback
 from teraio_lightning.frontends.checkpoints import StreamingCheckpointIO, local_path
 from teraio_lightning.frontends.lightning_private import let_strategy_take_any_precision, materialize
 from teraio_lightning.frontends.sharding import automatic, loading, private, saving
@@ -24,9 +24,14 @@ from teraio_lightning.frontends.sharding.order import order
 from teraio_lightning.frontends.strategy import OffloadingStrategy
 from teraio_lightning.patching import replaced
 
+if TYPE_CHECKING:
+    _Base = ModelParallelStrategy
+else:
+    _Base = object
 
-class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
-    """`TeraIOStrategy` with the model sharded by FSDP2: automatically, unless `configure_model` does it.
+
+class Sharding(OffloadingStrategy, _Base):
+    """All of `TeraIOFSDPStrategy` that is the same under both of Lightning's names.
 
     Args:
         data_parallel_size: Ranks that share each shard. Default: all that tensor parallelism leaves.
@@ -94,7 +99,9 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
             self._layer_sync.apply(self._module)  # the base class ignores `sync_batchnorm`
         with self._moving:
             self._moving.enter_context(private.keeping_hooks(self._module))
-            if not is_overridden("configure_model", self._module):  # the base class insists on this hook
+            if self._module.configure_model.__qualname__.startswith(
+                "ModelHooks."
+            ):  # the base class wants its own
                 self._moving.enter_context(replaced(self._module, "configure_model", lambda: None))
             super()._setup_model_and_more(trainer)
 
@@ -272,7 +279,11 @@ class TeraIOFSDPStrategy(OffloadingStrategy, ModelParallelStrategy):
         return super().__getstate__() | {"sharded": None}
 
 
-class _UnevenBatches(Callback):
+class TeraIOFSDPStrategy(Sharding, ModelParallelStrategy):
+    """`TeraIOStrategy` with the model sharded by FSDP2: automatically, unless `configure_model` does it."""
+
+
+class _UnevenBatches(TeraIOCallback):
     """`predict` does not pad the data, so some ranks have fewer batches. This comes before users' hooks."""
 
     @override
@@ -282,4 +293,3 @@ class _UnevenBatches(Callback):
 
 
 let_strategy_take_any_precision(TeraIOFSDPStrategy)
-TeraIOFSDPStrategy.register_strategies(StrategyRegistry)

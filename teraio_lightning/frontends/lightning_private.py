@@ -6,28 +6,14 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.init import _materialize_distributed_module
-from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors import accelerator_connector
 
 from teraio_lightning.patching import replaced
 
 
-def let_strategy_deny_being_distributed(kind: type) -> None:
-    """Lightning takes every `DDPStrategy` for distributed, even on one device.
-
-    It would then inject a sampler that shuffles, and refuse the Tuner's batch size search.
-    """
-    stock = vars(_AcceleratorConnector)["is_distributed"].fget
-
-    def is_distributed(connector: Any) -> bool:
-        strategy = connector.strategy
-        return strategy.world_size > 1 if isinstance(strategy, kind) else stock(connector)  # type: ignore[attr-defined,no-any-return]
-
-    _AcceleratorConnector.is_distributed = property(is_distributed)  # type: ignore[method-assign,assignment]
-
-
-def let_strategy_take_any_precision(kind: type) -> None:
+def let_strategy_take_any_precision(kind: type, connectors: Any = accelerator_connector) -> None:
     """Lightning refuses "16-mixed" and "64-true" for every `ModelParallelStrategy`."""
-    stock = _AcceleratorConnector._validate_precision_choice
+    stock = connectors._AcceleratorConnector._validate_precision_choice
 
     def validate(connector: Any) -> None:
         if isinstance(connector._strategy_flag, kind):
@@ -36,7 +22,7 @@ def let_strategy_take_any_precision(kind: type) -> None:
         else:
             stock(connector)
 
-    _AcceleratorConnector._validate_precision_choice = validate  # type: ignore[method-assign,assignment]
+    connectors._AcceleratorConnector._validate_precision_choice = validate
 
 
 def materialize(module: torch.nn.Module, device: torch.device) -> None:

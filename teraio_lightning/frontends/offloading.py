@@ -60,6 +60,7 @@ class Offloading:
     """What `offload` yields: a session, and the hooks that find its batches and steps."""
 
     _current: ClassVar[Offloading | None] = None  # the latest, which may have ended
+    of_run: ClassVar[Offloading | None] = None  # the one that `teraio run` has started
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class Offloading:
         session = self._session = Session(config, device, rank, log=self._log, all_or_none=True)
         self._hooks, self._patches = Hooks(session), ExitStack()
         session.on_update, session.on_end = self._hooks.finder.after_update, self._end
-        self._hooks.finder.on_first_use = on_first_use
+        self._hooks.finder.on_first_use, self._has_handed_over = on_first_use, False
         self._patches.enter_context(self._hooks.installed())
         Offloading._current = self
 
@@ -102,6 +103,31 @@ class Offloading:
         """Ends a training step. After the first call, nothing else does."""
         if self._session.is_open and Offloading._current is self:
             self._hooks.finder.mark_step()
+
+    @classmethod
+    def hand_over_to_a_trainer(cls) -> None:
+        """Under `teraio run`, a Trainer or a Fabric that names a strategy takes over."""
+        if (run := cls.of_run) and run._session is Session.current and not run._has_handed_over:
+            run._hooks.finder.note_use()
+            run._has_handed_over, run._session.on_end = True, run._patches.close
+            run._session.close(for_good=True)
+        cls._make_way()
+
+    @classmethod
+    def watch_for_the_run(cls, session: Session) -> None:
+        """The run's flags, such as `--report`, then apply to that one's session."""
+        if (run := cls.of_run) and run._has_handed_over:
+            run._watch(session)
+
+    def _watch(self, session: Session) -> None:
+        def end(before: Callable[[], None] = session.on_end) -> None:
+            before()
+            if session.stats.steps:  # a Trainer also has sessions for building and for testing a model
+                self._conclude()
+
+        self._session, session.on_end = session, end
+        if Offloading._current is self:
+            Offloading._current = None
 
     @classmethod
     def _make_way(cls) -> None:
@@ -132,9 +158,10 @@ class Offloading:
         if self._session.is_open:
             if sys.exception() is None:
                 self._hooks.finder.finish()
-            self._write_report()
+            self._conclude()
 
-    def _write_report(self) -> None:
+    def _conclude(self) -> None:
+        """Once training is over."""
         stats, is_launcher = self._session.stats, self._hooks.finder.on_first_use
         if not self._report or is_launcher or (self._rank or Rank.from_launcher()).number:
             return

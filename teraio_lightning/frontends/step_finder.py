@@ -36,7 +36,6 @@ class StepFinder:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.on_first_use: Callable[[], object] | None = None  # of any model
-        self.on_step: Callable[[], object] = tuple  # called after each training step
         self._registered: WeakSet[Module] = WeakSet()
         self._trained: WeakSet[Module] = WeakSet()  # called with gradients on, before a backward pass
         self._evaluated: WeakSet[Module] = WeakSet()  # called many times in a batch that had none
@@ -58,7 +57,7 @@ class StepFinder:
 
     def before_forward(self, module: Module, batch: Any) -> None:
         self.register(module)
-        self._note_use()
+        self.note_use()
         steps, grad = self._session.steps, torch.is_grad_enabled()
         if self._has_backward:
             self._end_training()
@@ -125,14 +124,14 @@ class StepFinder:
         if self._has_backward:
             self._end_training(is_last=True)
 
-    def _note_use(self) -> None:
+    def note_use(self) -> None:
         on_first_use, self.on_first_use = self.on_first_use, None
         if on_first_use:
             on_first_use()
 
     def _start_training(self, batch: Any, module: Module | None = None) -> None:
         """A stored plan is known by this module alone, since a restart may skip the encoders before it."""
-        self._note_use()
+        self.note_use()
         self._end_evaluation()
         self._has_trained = True
         self._session.start_batch(batch, module)
@@ -153,8 +152,6 @@ class StepFinder:
         # The first step may lack a teacher's pass, and may create state that belongs to no optimizer.
         may_freeze = False if is_last or not steps.count else None
         steps.end_batch(ends_step=ends_step, shortest=shortest, may_freeze=may_freeze, is_timed=not is_last)
-        if ends_step:
-            self.on_step()
 
     def _end_evaluation(self) -> None:
         if self._session.steps.is_evaluating:

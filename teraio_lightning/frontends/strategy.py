@@ -1,19 +1,22 @@
-"""What both strategies add to their Lightning base class."""
+"""What both of the Trainer's strategies add to their Lightning base class.
+
+The strategy starts each batch, which then follows the plan. `LifetimeProfiler` ends training batches, and
+says when enough has been profiled for the plan to be frozen.
+"""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
+from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
@@ -30,9 +33,14 @@ from teraio_lightning.registration import STRATEGIES
 from teraio_lightning.session import Rank, Session
 from teraio_lightning.torch_private import parts_of
 
+if TYPE_CHECKING:
+    _Base = ParallelStrategy
+else:
+    _Base = object
 
-class OffloadingStrategy(ParallelStrategy):
-    """Owns the session, from the model's construction to teardown."""
+
+class OffloadingStrategy(_Base):
+    """A mixin. Owns the session, from the model's construction to teardown."""
 
     strategy_name: str  # in Lightning's registry
     _base_options: Sequence[str]  # what `kwargs` may hold
@@ -89,7 +97,7 @@ class OffloadingStrategy(ParallelStrategy):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        description = STRATEGIES[cls.strategy_name].description
+        description = STRATEGIES[cls.strategy_name][2]
         strategy_registry.register(cls.strategy_name, cls, description, override=True)
 
     @property
@@ -101,7 +109,7 @@ class OffloadingStrategy(ParallelStrategy):
 
     @checkpoint_io.setter
     def checkpoint_io(self, io: CheckpointIO) -> None:
-        if isinstance(io, AsyncCheckpointIO):
+        if _is_a(io, "AsyncCheckpointIO"):
             raise ConfigError(
                 "AsyncCheckpointIO reads a copy of the whole model on another thread, where offloading "
                 "cannot follow. Remove the plugin: teraio streams checkpoints to disk."
@@ -115,7 +123,7 @@ class OffloadingStrategy(ParallelStrategy):
         super().connect(model)
         callbacks = model.trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, LifetimeProfiler) for callback in callbacks):
-            savers = (index for index, callback in enumerate(callbacks) if isinstance(callback, Checkpoint))
+            savers = (index for index, callback in enumerate(callbacks) if _is_a(callback, "Checkpoint"))
             callbacks.insert(next(savers, len(callbacks)), LifetimeProfiler())
 
     @contextmanager
@@ -193,6 +201,42 @@ class OffloadingStrategy(ParallelStrategy):
         super().save_checkpoint(checkpoint, filepath, storage_options)
 
     @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """From here, `training_step`, `backward` and `optimizer_step` run under the plan."""
+        super().on_train_batch_start(batch, batch_idx)
+        if self.session and self.lightning_module and (profiler := self._profiler()):
+            self.session.start_batch(
+                batch, **profiler.describe_batch(self.lightning_module.trainer, batch_idx)
+            )
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().validation_step, args, kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().test_step, args, kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate(super().predict_step, args, kwargs)
+
+    def _evaluate(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each stage and data loader has its own plan. `args` are a batch, its index, and its loader's."""
+        if not (self.session and (module := self.lightning_module)):
+            return step(*args, **kwargs)
+        self.session.start_evaluation(args[:1], (module.trainer.state.stage, args[2:]), type(module).__name__)
+        result = step(*args, **kwargs)
+        self.session.end_evaluation()
+        return result
+
+    def _profiler(self) -> LifetimeProfiler | None:
+        """The batch size finder removes all callbacks, and then nothing would end a batch."""
+        assert self.lightning_module is not None
+        callbacks = self.lightning_module.trainer.callbacks  # type: ignore[attr-defined]
+        return next((callback for callback in callbacks if isinstance(callback, LifetimeProfiler)), None)
+
+    @override
     def batch_to_device(self, *args: Any, **kwargs: Any) -> Any:
         self._check_budget()
         return super().batch_to_device(*args, **kwargs)
@@ -203,7 +247,7 @@ class OffloadingStrategy(ParallelStrategy):
         self._check_budget()
 
     def _check_budget(self) -> None:
-        """The batch size finder removes all callbacks, so nothing marks its batches."""
+        """For the batch size finder's batches, which are not marked."""
         if self.session:
             self.session.check_budget()
 
@@ -221,7 +265,7 @@ class OffloadingStrategy(ParallelStrategy):
 
     def _open(self) -> bool:
         """Returns whether this call opened a session."""
-        Offloading._make_way()
+        Offloading.hand_over_to_a_trainer()
         if Session.current:
             if Session.current.thread != threading.get_ident():
                 raise ConfigError(
@@ -232,13 +276,19 @@ class OffloadingStrategy(ParallelStrategy):
         self.session = Session(
             self.config,
             self.root_device,
-            Rank(self.global_rank, self.world_size, self.local_rank, len(self.parallel_devices or [None])),
+            Rank(
+                self.global_rank,
+                self.world_size,
+                self.local_rank,
+                len(vars(self)["_parallel_devices"] or [None]),
+            ),
             occupied=_state_bytes(module, training=False) if module and self.root_device.type == "cpu" else 0,
             log=lambda text: rank_zero_info(f"teraio: {text}"),
             warn=rank_zero_warn,
         )
         self.session.gives_way = self._was_interrupted  # Lightning skips teardown if an `on_exception` raises
         self.session.signals.between_batches = getattr(self.cluster_environment, "requeue_signal", None)
+        Offloading.watch_for_the_run(self.session)
         return True
 
     def _was_interrupted(self) -> bool:
@@ -265,6 +315,11 @@ class OffloadingStrategy(ParallelStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"session": None}
+
+
+def _is_a(value: object, name: str) -> bool:
+    """Whether it is an instance of that class of Lightning's, under either of the package's names."""
+    return any(kind.__name__ == name and "lightning" in kind.__module__ for kind in type(value).__mro__)
 
 
 def _state_bytes(module: torch.nn.Module, *, training: bool) -> int:

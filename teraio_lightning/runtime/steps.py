@@ -93,7 +93,8 @@ class Steps:
         self._counted = Deviation()  # the run's totals as the batch began
         self._size = self._first_size = BatchSize()
 
-        self.on_step: list[Callable[[Measurement], None]] = []
+        self.on_step: list[Callable[[Measurement], None]] = []  # called before a step is learned from
+        self.after_step: Callable[[], object] = tuple
         self.inference_plan: Plan | None = None  # the latest, as long as nothing has been trained
         self.has_updated = False  # whether an optimizer has stepped in the running batch
         self.has_left_garbage = False  # recording and planning have, enough to set off a full collection soon
@@ -178,6 +179,8 @@ class Steps:
         if may_freeze is None:
             may_freeze = self.count + 1 >= (self._config.profile_steps or 0)
         exclusively(self._end_kinds, ends_step, typical, measured if is_timed else None, may_freeze, number)
+        if ends_step:
+            self.after_step()
 
     def start_evaluation(self, size: BatchSize, key: Hashable, name: str, wait: int) -> None:
         """Starts a batch without training. Each `key` gets a plan of its own, after `wait` batches."""

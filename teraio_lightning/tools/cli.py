@@ -8,9 +8,11 @@ import json
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
+from teraio_lightning import __version__
 from teraio_lightning.config import OPTIONS, TeraIOConfig, advice_for, parse_count
 from teraio_lightning.errors import ConfigError, TeraIOError
 
@@ -63,6 +65,7 @@ def _parse(words: list[str]) -> dict[str, Any]:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("teraio", description="Train beyond device memory.")
+    parser.add_argument("--version", action="version", version=f"teraio {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser(
@@ -71,12 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [arguments]",
         allow_abbrev=False,
     )
-    for name, field in TeraIOConfig.model_fields.items():
-        if field.annotation is bool:
-            flag = f"--{name.replace('_', '-')}"
-            command.add_argument(flag, action=argparse.BooleanOptionalAction)
-        else:
-            _add_option(command, name, str(field.description).replace("%", "%%"))
+    _add_teraios_options(command)
     command.add_argument("--report", metavar="FILE", help="write the HTML page about the plan at the end")
     command.add_argument(
         "--stop-after", "--stop_after", metavar="N", help="end after N steps, and say what would be faster"
@@ -143,8 +141,16 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_export)
 
     for name in _TRAINER_COMMANDS:
-        commands.add_parser(name, help=f"LightningCLI's {name}, with the teraio strategy")
+        commands.add_parser(name, help=f"LightningCLI's {name}, with teraio's strategy and flags")
     return parser
+
+
+def _add_teraios_options(command: argparse.ArgumentParser) -> None:
+    for name, field in TeraIOConfig.model_fields.items():
+        if field.annotation is bool:
+            command.add_argument(f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction)
+        else:
+            _add_option(command, name, str(field.description).replace("%", "%%"))
 
 
 def _add_option(command: argparse.ArgumentParser, name: str, text: str, kind: type = str) -> None:
@@ -174,8 +180,28 @@ def _run_trainer() -> int:
                 f"{message}\n{advice_for(refused[1], OPTIONS)}" if refused else message, *args, **kwargs
             )
 
+    class Cli(LightningCLI):
+        """Trains with one of teraio's strategies, or not at all."""
+
+        def before_instantiate_classes(self) -> None:
+            trainer = self.config[str(self.subcommand)].trainer
+            if trainer.strategy == "auto":  # as `--print_config` of any LightningCLI writes it
+                trainer.strategy = "teraio"
+
+        def after_instantiate_classes(self) -> None:
+            if not hasattr(self.trainer.strategy, "session"):
+                raise ConfigError(
+                    f"The config's strategy, {type(self.trainer.strategy).__name__}, offloads nothing. Set "
+                    'trainer.strategy to "teraio", which uses DDP on several devices, or to "teraio_fsdp".'
+                )
+
+    ours = argparse.ArgumentParser(f"teraio {sys.argv[1]}", add_help=False, allow_abbrev=False)
+    _add_teraios_options(ours)
+    flags, arguments = ours.parse_known_args()
+    TeraIOConfig.from_flags(vars(flags))
     sys.path.insert(0, os.getcwd())  # where `python main.py` would find the user's classes
-    LightningCLI(trainer_defaults={"strategy": "teraio"}, parser_class=Parser)
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter")  # DDP starts ranks with `sys.argv`
+    Cli(trainer_defaults={"strategy": "teraio"}, parser_class=Parser, args=arguments)
     return 0
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from teraio_lightning import __version__
 from teraio_lightning.backends import Device, open_device
 from teraio_lightning.backends.calibration import calibrate, measure_sustained_writes
 from teraio_lightning.backends.cpu import free_host_memory
@@ -55,7 +56,8 @@ def _examine(directories: list[Path], seconds: float) -> Iterator[tuple[str, boo
 
 
 def describe_machine(device: Device) -> Iterator[str]:
-    yield f"system: Linux {platform.release()}, Python {platform.python_version()}, torch {torch.__version__}"
+    versions = f"Python {platform.python_version()}, torch {torch.__version__}, teraio {__version__}"
+    yield f"system: Linux {platform.release()}, {versions}"
     yield f"device: {device.describe()}, {format_size(device.free_memory(1))} free"
     yield f"host RAM: {format_size(free_host_memory())} free"
     for kind in () if device.reads_host else ("pinned", "unpinned"):

@@ -84,12 +84,11 @@ def join_run() -> None:
     def start(_: Any) -> None:
         options, report, stop_after, directory, unused = json.loads(os.environ[_RUN])
         with chdir(directory):  # to which the paths among the options are relative
-            config = import_module("teraio_lightning.config").TeraIOConfig.from_options(**options)
+            config = import_module("teraio_lightning.config").TeraIOConfig.from_flags(options)
+            offloading = kind = import_module("teraio_lightning.frontends.offloading").Offloading
             if stop_after:
                 kind = partial(import_module("teraio_lightning.tools.trial").Trial, steps=stop_after)
-            else:
-                kind = import_module("teraio_lightning.frontends.offloading").Offloading
-            kind(config, report, on_first_use=lambda: _remove(unused))
+            offloading.of_run = kind(config, report, on_first_use=lambda: _remove(unused))
 
 
 def _prepare(target: str, arguments: list[str], *, is_module: bool) -> None:

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.frontends.offloading import Offloading
-from teraio_lightning.session import Rank
+from teraio_lightning.session import Rank, Session
 
 
 class Trial(Offloading):
@@ -24,21 +24,29 @@ class Trial(Offloading):
     ) -> None:
         def start() -> None:
             on_first_use()
-            self._session.steps.is_trial = True
+            if self._session.is_open:
+                self._try(self._session)
 
         super().__init__(config, report, on_first_use=start)
-        self._steps, self._hooks.finder.on_step = steps, self._after_step
+        self._steps = steps
+
+    def _watch(self, session: Session) -> None:
+        super()._watch(session)
+        self._try(session)
+
+    def _try(self, session: Session) -> None:
+        session.steps.is_trial, session.steps.after_step = True, self._after_step
 
     def _after_step(self) -> None:
-        if Offloading._current is self and self._session.stats.steps >= self._steps:
+        if not self._session.is_ending and self._session.stats.steps >= self._steps:
             self._session.end_training()
             _end_the_process()
 
-    def _end(self) -> None:
+    def _conclude(self) -> None:
         """Also called if the script ends by itself before the last step."""
-        super()._end()
+        super()._conclude()
         session = self._session
-        if not session.is_open or self._hooks.finder.on_first_use or Rank.from_launcher().number:
+        if self._hooks.finder.on_first_use or Rank.from_launcher().number:
             return
         session.memory.exclusively(session.steps.stop)  # which prints the measured time, and saves the plan
         stats, path = session.stats, session.config.plan_file

@@ -36,6 +36,27 @@ def test_the_monitor_logs_what_moved(capsys):
     assert "MiB, stall" in " ".join(capsys.readouterr().out.split())  # the bar may wrap
 
 
+def test_the_monitor_shares_the_axis_of_the_loss_with_two_optimizers():
+    class Two(Model):
+        automatic_optimization = False
+
+        def training_step(self, tokens, batch_idx):
+            self.manual_backward(loss := super().training_step(tokens, batch_idx))
+            for optimizer in self.optimizers():
+                optimizer.step()
+            self.log("loss", loss)
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters()) for part in (self.net.head, self.net.blocks)]
+
+    logger = CSVLogger(".", "", "run")
+    trainer = Side(TIGHT).trainer(callbacks=[OffloadMonitor()], logger=logger, log_every_n_steps=2)
+    trainer.fit(Two(depth=2), batches(6))
+    rows = list(csv.DictReader(Path("run/metrics.csv").read_text().splitlines()))
+    axes = [[row["step"] for row in rows if row[key]] for key in ("loss", "teraio/peak_bytes")]
+    assert axes == [["1", "3", "5"]] * 2 and trainer.callback_metrics["teraio/ssd_read_bytes"] > 0
+
+
 def test_transfers_and_stalls_are_labelled_in_the_profiler():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         Side(TIGHT).fit(Model(depth=1), batches(1))

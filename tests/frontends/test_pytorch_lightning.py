@@ -42,7 +42,9 @@ def test_by_name_and_by_class_with_callbacks_and_a_checkpoint(monkeypatch):
     stock, strategy = fit("auto", 2), teraio.TeraIOStrategy(offload_dirs="ssd", **TIGHT)
     callbacks = [teraio.OffloadMonitor(), teraio.PlanReport("plan.html"), teraio.LifetimeProfiler()]
     assert fit(strategy, 1, callbacks=callbacks).read and Path("plan.html").exists()
-    assert isinstance(strategy, teraio.TeraIOStrategy) and isinstance(strategy, pl.strategies.DDPStrategy)
+    assert isinstance(strategy, teraio.TeraIOStrategy) and isinstance(
+        strategy, pl.strategies.SingleDeviceStrategy
+    )
     for name, value in TIGHT.items():
         monkeypatch.setenv(f"TERAIO_{name.upper()}", str(value))
     ours = fit("teraio", 2, "last.ckpt")
@@ -55,10 +57,10 @@ def test_its_lightning_cli(monkeypatch):
         monkeypatch.setattr(sys, "argv", ["main.py", "--trainer.accelerator=cpu", *arguments])
         return LightningCLI(Module, run=False).trainer
 
-    assert type(trainer("--trainer.strategy=teraio").strategy) is teraio.pl.TeraIOStrategy
+    assert isinstance(trainer("--trainer.strategy=teraio").strategy, teraio.pl.TeraIOStrategy)
     for name in ("TeraIOStrategy", "teraio_lightning.TeraIOStrategy"):
         strategy = trainer(f"--trainer.strategy={name}", "--trainer.strategy.recompute=false").strategy
-        assert type(strategy) is teraio.pl.TeraIOStrategy and not strategy.config.recompute
+        assert isinstance(strategy, teraio.pl.TeraIOStrategy) and not strategy.config.recompute
     built = trainer(
         "--trainer.strategy=teraio_lightning.TeraIOFSDPStrategy",
         "--trainer.strategy.memory_budget=1GiB",

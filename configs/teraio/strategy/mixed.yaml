@@ -1,6 +1,6 @@
-# Idle tensors go to the SSD and to half of the free host RAM.
+# Idle tensors go to most of the free host RAM, and then to the SSD. On a GPU, that is the default.
 defaults:
   - schema
   - _self_
 
-host_memory: 50%
+host_memory: 80%

@@ -18,7 +18,7 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.tools.estimation import diffusion
 from teraio_lightning.tools.estimation.depth import refuse_absurd_depth
 
-_SHIPPED = files("teraio_lightning") / "configs" / "teraio" / "model"
+_SHIPPED = files("teraio_lightning.configs") / "teraio" / "model"
 _LOSS_CHUNK = 2048  # tokens
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
