@@ -17,7 +17,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("text", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--load-in-4bit", action="store_true", help="QLoRA, which needs bitsandbytes")
-parser.add_argument("--length", type=int, default=4096, help="the most tokens in a sequence")
+parser.add_argument("--length", type=int, default=4096, help="tokens in a packed sequence")
 parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--output", default="trl-lora")
 options = parser.parse_args()
@@ -34,6 +34,9 @@ settings = SFTConfig(
     options.output,
     max_steps=options.steps,
     max_length=options.length,
+    # Join the paragraphs and cut them into full sequences, which need only the ordinary causal mask.
+    packing=True,
+    packing_strategy="wrapped",
     per_device_train_batch_size=1,
     learning_rate=2e-4,
     use_cpu=not torch.cuda.is_available(),

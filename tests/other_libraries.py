@@ -1,8 +1,9 @@
 """Trains with libraries that we did not write, as they are, and compares the weights with stock's.
 
-Run it by hand, in an environment that also has litgpt, trl, peft and neuralforecast:
+Run it by hand, in an environment that has pytest and the libraries that you name. They pin different
+versions of transformers, so give each an environment of its own:
 
-    python tests/other_libraries.py [litgpt] [trl] [neuralforecast]
+    python tests/other_libraries.py [litgpt] [llamafactory] [ms_swift] [neuralforecast]
 """
 
 import json
@@ -35,19 +36,18 @@ train = TrainArgs(save_interval=4, lr_warmup_steps=2, epochs=1, max_steps=6, **b
 data = JSON(Path("data.json"), val_split_fraction=0.1, num_workers=1)
 setup(Path("base").resolve(), Path(sys.argv[1]), "32-true", data=data, train=train, eval=EvalArgs(3, 8, 2))
 """
-TRL = """
-import json, sys, transformers
-from datasets import Dataset
-from peft import LoraConfig
-from trl import SFTConfig, SFTTrainer
-
-transformers.set_seed(0)
-settings = SFTConfig(
-    sys.argv[1], use_cpu=True, max_steps=6, per_device_train_batch_size=2, gradient_accumulation_steps=2,
-    learning_rate=1e-3, save_steps=3, report_to="none", disable_tqdm=True,
-)
-data = Dataset.from_list([{"text": text} for text in json.load(open("data.json"))])
-SFTTrainer("base", settings, train_dataset=data, peft_config=LoraConfig(target_modules="all-linear")).train()
+# Both of these trainers extend Hugging Face's, and so share its flags.
+TRAINER_FLAGS = """
+--use_cpu true --max_steps 6 --per_device_train_batch_size 2 --gradient_accumulation_steps 2
+--learning_rate 1e-3 --save_steps 3 --report_to none --disable_tqdm true --output_dir {side}
+"""
+LLAMAFACTORY = """
+-m llamafactory.cli train --model_name_or_path base --stage sft --do_train true --finetuning_type lora
+--dataset_dir . --dataset texts --template default
+"""
+MS_SWIFT = """
+-m swift.cli.main sft --model base --model_type llama --template default --tuner_type lora
+--dataset data.json --torch_dtype float32 --add_version false
 """
 NEURALFORECAST = """
 import sys, torch, teraio_lightning
@@ -74,6 +74,25 @@ def save_tokenizer():
     tokenizer.save_pretrained("base")
 
 
+def save_instructions():
+    pairs = [{"instruction": text[:30], "input": "", "output": text[30:]} for text in TEXTS]
+    Path("data.json").write_text(json.dumps(pairs))
+
+
+def save_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    save_tokenizer()
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "vocab_size": 512}
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, **sizes)).save_pretrained("base")
+
+
+def load_adapter(side):
+    adapter = load_file(f"{side}/checkpoint-6/adapter_model.safetensors")
+    assert all(weight.any() for weight in adapter.values()), "the adapter was not trained"
+    return adapter
+
+
 def litgpt():
     from litgpt import GPT, Config
     from litgpt.utils import save_config
@@ -82,24 +101,27 @@ def litgpt():
     config = Config("small", block_size=512, n_layer=6, n_head=4, n_embd=256, vocab_size=512)
     save_config(config, Path("base"))
     torch.save(GPT(config).state_dict(), "base/lit_model.pth")
-    Path("data.json").write_text(
-        json.dumps([{"instruction": text[:30], "output": text[30:]} for text in TEXTS])
-    )
-    return LITGPT, RUN, lambda side: torch.load(f"{side}/final/lit_model.pth")
+    save_instructions()
+    Path("train.py").write_text(LITGPT)
+    return "train.py {side}", RUN, lambda side: torch.load(f"{side}/final/lit_model.pth")
 
 
-def trl():
-    from transformers import LlamaConfig, LlamaForCausalLM
+def llamafactory():
+    save_llama()
+    save_instructions()
+    Path("dataset_info.json").write_text(json.dumps({"texts": {"file_name": "data.json"}}))
+    return LLAMAFACTORY + TRAINER_FLAGS, RUN, load_adapter
 
-    save_tokenizer()
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "vocab_size": 512}
-    LlamaForCausalLM(LlamaConfig(num_hidden_layers=8, **sizes)).save_pretrained("base")
-    Path("data.json").write_text(json.dumps(TEXTS))
-    return TRL, RUN, lambda side: load_file(f"{side}/checkpoint-6/adapter_model.safetensors")
+
+def ms_swift():
+    save_llama()
+    save_instructions()
+    return MS_SWIFT + TRAINER_FLAGS, RUN, load_adapter
 
 
 def neuralforecast():
-    return NEURALFORECAST, [], torch.load
+    Path("train.py").write_text(NEURALFORECAST)
+    return "train.py {side}", [], torch.load
 
 
 def python(*arguments):
@@ -111,10 +133,9 @@ def python(*arguments):
 
 
 def compare(prepare):
-    script, launcher, load = prepare()
-    Path("train.py").write_text(script)
-    python("train.py", "stock")
-    log = python(*launcher, "train.py", "ours")
+    command, launcher, load = prepare()
+    python(*command.format(side="stock").split())
+    log = python(*launcher, *command.format(side="ours").split())
     assert_same_bits(load("ours"), load("stock"))
     moved = re.search(r"(the step needs .*)\n.*(SSD reads per step.*: [\d.]+ MiB)", log)
     assert moved, log
@@ -122,7 +143,7 @@ def compare(prepare):
 
 
 if __name__ == "__main__":
-    for library in (litgpt, trl, neuralforecast):
+    for library in (litgpt, llamafactory, ms_swift, neuralforecast):
         if library.__name__ in sys.argv or len(sys.argv) == 1:
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 compare(library)

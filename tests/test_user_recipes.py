@@ -43,13 +43,14 @@ def compare_script(monkeypatch, script, *arguments, budget):
         options = {"memory_budget": budget, "min_tensor_size": "8KiB", "offload_dirs": "ssd"}
         try:
             with offload(**options) if side == "ours" else nullcontext() as run:
-                runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+                names = runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
         adapters.append(load_file(next(Path(side).glob("*.safetensors"))))
     assert_same_bits(*adapters)
     assert all(weight.any() for name, weight in adapters[0].items() if "lora_B" in name)
     assert run.stats.planned and run.stats.ssd_read_bytes > run.stats.budget_bytes
+    return names
 
 
 def save_flux():
@@ -92,5 +93,7 @@ def test_trl_with_lora(monkeypatch, flags):
     tokenizer().save_pretrained("model")
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 257}
     LlamaForCausalLM(LlamaConfig(num_hidden_layers=3, **sizes)).save_pretrained("model")
-    Path("text.txt").write_text("Ein Text über Speicher.\n\n" * 4, "utf-8")
-    compare_script(monkeypatch, "trl_lora.py", "text.txt", *flags, budget="2MiB")
+    Path("text.txt").write_text("Über RAM.\n\n" * 10, "utf-8")
+    names = compare_script(monkeypatch, "trl_lora.py", "text.txt", "--length=22", *flags, budget="2MiB")
+    # Ten paragraphs of ten bytes, each with its end token, fill five sequences.
+    assert [len(row) for row in names["trainer"].train_dataset["input_ids"]] == [22] * 5
