@@ -88,6 +88,7 @@ PATCHES = {
     "end_coalescing": Patch(
         "torch.distributed:ProcessGroup._end_coalescing", "This launches them, and returns their one handle."
     ),
+    "wait_for_collective": Patch("torch.distributed:Work.wait", "From here on, its tensors may leave."),
     # intercept/checkpoints.py
     "checkpoint": Patch(
         "torch.utils.checkpoint:_checkpoint_without_reentrant_generator",

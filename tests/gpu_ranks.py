@@ -86,6 +86,25 @@ def automatic():
     check(TeraIOFSDPStrategy, Wide)
 
 
+class Meddles(Wide):
+    """Each block's gather starts one block early, before these changes to its weights and to the order."""
+
+    def training_step(self, tokens, batch_idx):
+        x = self.net[0](tokens[self.global_rank :][:1])
+        for number in *range(1, 15), *((16, 15) if self.global_step % 2 else (15, 16)):
+            if number == 4:
+                self.net[number][0].bias.data.mul_(0.5)
+            x = self.net[number](x)
+        return self.net[-1](x).square().mean()
+
+
+def early_gathers():
+    fit(DDPStrategy(**GLOO), stock := Meddles(), 3)
+    fit(TeraIOFSDPStrategy(**OPTIONS), ours := Meddles(), 3)
+    for parameter, expected in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert_same_bits(parameter.to_local(), expected.chunk(2)[dist.get_rank()])
+
+
 def fully_shard_by_hand():
     check(TeraIOFSDPStrategy, ShardsItself)
 

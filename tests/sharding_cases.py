@@ -266,6 +266,23 @@ def parameters_outside_their_modules():
     compare_fit(Penalised, 1e-5)
 
 
+def gradients_that_are_read_during_backward():
+    """The next block's reduction is still running then. The ranks' batches are equal, and so their means."""
+
+    class Peeking(Model):
+        def training_step(self, tokens, batch_idx):
+            def peek(_):
+                self.seen.append(float(self.blocks[1].down.weight.grad.abs().sum()))
+
+            def hook_result(_, __, result):
+                result.register_hook(peek)
+
+            with self.blocks[0].up.register_forward_hook(hook_result):
+                return self.loss(torch.arange(tokens.numel()).view_as(tokens).to(tokens) % 7)
+
+    compare_fit(Peeking, 1e-5)
+
+
 def checkpointing():
     class Checkpointed(Model):
         def body(self, x):

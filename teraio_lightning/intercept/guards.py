@@ -57,7 +57,7 @@ class Guards:
         names += ["custom_forward" if APPLY_IS_PYTHON else "custom_forward_lookup", "custom_backward"]
         names += ["compiled_region", "cuda_graph", "start_coalescing", "end_coalescing"]
         with ExitStack() as stack:
-            for name in (*names, "memory_pool", "cuda_setting"):
+            for name in (*names, "wait_for_collective", "memory_pool", "cuda_setting"):
                 guard = partial(_if_watching, getattr(self, name))
                 stack.enter_context(patched(name, guard, compiles_inside=name.startswith("custom")))
             stack.enter_context(keeping_compiled_graphs())
@@ -171,6 +171,11 @@ class Guards:
         work = original(*args, **kwargs)
         self._exclusively(self._executor.collectives.end_coalescing, work)
         return work
+
+    def wait_for_collective(self, original: Original, work: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(work, *args, **kwargs)
+        self._exclusively(self._executor.collectives.waited, work)
+        return result
 
     def _custom_function(self, kind: type, received: Callable[[], Any], run: Callable[[], Any]) -> Any:
         """Without the gate's pointer hook, nothing would show its writes, so it is taken to make them."""

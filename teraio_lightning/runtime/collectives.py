@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
+from teraio_lightning.backends import Device
 from teraio_lightning.gate.library import unlocked
 from teraio_lightning.memory.pins import Pins
 from teraio_lightning.memory.record import StorageRecord
@@ -16,11 +17,22 @@ from teraio_lightning.torch_private import tree_leaves, work_of
 _SELF_COMPLETING = ("c10d.allreduce_", "c10d.broadcast_")
 
 
+class _Running:
+    """Owns the handle of one collective, until that has been waited for."""
+
+    def __init__(self, work: Any) -> None:
+        self.work = work
+
+    def has_ended(self) -> bool:
+        return self.work is None or bool(self.work.is_completed())
+
+
 class Collectives:
     """Owns the results of functional collectives that nobody has waited for, and the coalesced operands."""
 
-    def __init__(self, pins: Pins) -> None:
-        self._pins = pins
+    def __init__(self, pins: Pins, device: Device) -> None:
+        self._pins, self._device = pins, device
+        self._running = WeakValueDictionary[int, _Running]()  # by the ids of their handles; pins own them
         self._unawaited: set[StorageRecord] = set()
         self._coalescing: dict[int, list[list[StorageRecord]]] = {}  # by thread: the open groups' operands
 
@@ -51,15 +63,15 @@ class Collectives:
             # There is no handle when the work is ordered on the current stream, like any kernel.
             for work in filter(None, map(work_of, tree_leaves(result))):
                 on_gpu = any(getattr(leaf, "is_cuda", False) for leaf in tree_leaves(args))
-                ended: list[bool] = []
-                self._pins.add(
-                    inputs + outputs,
-                    partial(_has_ended, work, ended),
-                    ends_by_itself=on_gpu or op.name.startswith(_SELF_COMPLETING),
-                )
                 if op.async_flag < len(args) and not args[op.async_flag]:
                     unlocked(work.wait)  # as its caller is about to
-                    ended.append(True)
+                    continue
+                running = self._running[id(work)] = _Running(work)
+                self._pins.add(
+                    inputs + outputs,
+                    running.has_ended,
+                    ends_by_itself=on_gpu or op.name.startswith(_SELF_COMPLETING),
+                )
         elif op.name.startswith("_c10d_functional") and "wrap_tensor" not in op.name:
             results = outputs or inputs
             self._unawaited = {record for record in self._unawaited if record() is not None}.union(results)
@@ -67,6 +79,10 @@ class Collectives:
                 inputs + outputs, lambda: not any(r in self._unawaited and r() is not None for r in results)
             )
 
+    def waited(self, work: Any) -> None:
+        """The training stream now runs after that collective, and so does any transfer that starts later.
 
-def _has_ended(work: Any, awaited: list[bool]) -> bool:
-    return bool(awaited or work.is_completed())
+        Holding the handle until the GPU had got that far would keep the collective's tensors alive.
+        """
+        if not self._device.is_on_side_stream() and (running := self._running.pop(id(work), None)):
+            running.work = None

@@ -55,7 +55,7 @@ class Executor:
 
     def __init__(self, memory: MemoryManager) -> None:
         self.memory, self.batch = memory, BatchSettings()
-        self.recomputer, self.collectives = Recomputer(memory), Collectives(memory.pins)
+        self.recomputer, self.collectives = Recomputer(memory), Collectives(memory.pins, memory.device)
         self.shortfalls = Shortfalls(memory, self.batch, self.recomputer)
         self.has_hook = bool(native.has_hook())
         self._registry, self._residency, self._device = memory.registry, memory.residency, memory.device

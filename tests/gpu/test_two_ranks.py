@@ -7,7 +7,7 @@ RANKS = [{"RANK": rank, "NODE_RANK": rank, "LOCAL_RANK": "0", "WORLD_SIZE": "2"}
 
 
 def test_ddp_and_both_kinds_of_sharding():
-    cases = "ddp", "automatic", "fully_shard_by_hand"
+    cases = "ddp", "automatic", "early_gathers", "fully_shard_by_hand"
     with_one_process_each(RANKS, *cases, command=[ROOT / "tests/gpu_ranks.py"])
 
 

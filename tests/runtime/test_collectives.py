@@ -89,3 +89,13 @@ def test_a_rank_sends_to_itself_through_nccl(group):
             work.wait()
         assert [tensor.unique().item() for tensor in received] == [0, 1, 2, 3] and len(others) == 32
         assert session.stats.traffic.ssd_read > 0
+
+
+def test_waiting_for_a_collective_frees_its_tensors_to_leave(group):
+    with open_session(memory_budget=2 * MIB, min_tensor_size=KIB) as session:
+        whole, part = (torch.ones(16 * KIB, device=ACCELERATOR) for _ in range(2))
+        work = dist.reduce_scatter_tensor(part, whole, async_op=True)  # which gloo never reports as complete
+        assert record_of(session, whole).loans
+        work.wait()
+        session.memory.exclusively(session.memory.pins.release_finished)
+        assert not record_of(session, whole).loans and part.unique().item() == 1

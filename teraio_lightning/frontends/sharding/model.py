@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from teraio_lightning.errors import ConfigError
+from teraio_lightning.frontends.blocks import repeated_blocks
 from teraio_lightning.frontends.sharding import automatic, private
 from teraio_lightning.frontends.sharding.order import WAY_OUT, order
 from teraio_lightning.frontends.sharding.tensor import ShardedTensor, averaged_like
@@ -43,6 +44,10 @@ class ShardedModel:
             for name, child in module.named_modules()
             if isinstance(child, FSDPModule)
         ]
+        blocks = [vars(block)[UNIT] for block in repeated_blocks(module) if UNIT in vars(block)]
+        for unit, following in pairwise(blocks if self._device == "cuda" else ()):
+            if unit.name.rpartition(".")[0] == following.name.rpartition(".")[0]:
+                unit.following = following
         if self._is_automatic:
             private.start_as_root(module)  # or the first unit that a hook calls would take that role
         for parameter in self._gathered():
@@ -73,7 +78,7 @@ class ShardedModel:
     def reshard(self) -> None:
         """FSDP2 leaves a unit gathered after an exception, and its root until a backward pass."""
         for unit in self._units:
-            unit.module.reshard()
+            unit.reshard()
 
     def lend_shards(self) -> None:
         """For a rank that has run out of batches: takes part in the gathers of those that have not."""

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import wrapt
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -39,26 +40,67 @@ def start_as_root(unit: Any) -> None:
     unit._get_fsdp_state()._lazy_init()
 
 
-class _Announced(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
-    """One of FSDP2's callables, which calls another function first."""
+class _Wrapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """One of FSDP2's callables, with its attributes. A call goes to `around`, which is given that first."""
 
-    def __init__(self, collective: Any, before: Callable[[], object]) -> None:
-        super().__init__(collective)
-        self._self_before = before
+    def __init__(self, function: Any, around: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._self_around = around
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._self_before()
-        return self.__wrapped__(*args, **kwargs)
+        return self._self_around(self.__wrapped__, *args, **kwargs)
+
+
+def _between(function: Any, before: Callable[[], object] = tuple, after: Callable[[], object] = tuple) -> Any:
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        before()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            after()
+
+    return _Wrapped(function, around)
 
 
 def announce_collectives(unit: Any, announce: Callable[[str], object]) -> None:
     """`announce` is told of each before it starts. A gradient that this rank lacks is reduced as zeros."""
-
     for group in _groups_of(unit):
-        if type(group._all_gather_comm) is not _Announced:  # `fully_shard([a, b])` gives both the same group
-            group._all_gather_comm = _Announced(group._all_gather_comm, lambda: announce("gather"))
-            group._reduce_scatter_comm = _Announced(group._reduce_scatter_comm, lambda: announce("reduction"))
-            group.post_backward = _Announced(group.post_backward, partial(_fill_gradients, group))
+        if type(group._all_gather_comm) is not _Wrapped:  # `fully_shard([a, b])` gives both the same group
+            group._all_gather_comm = _between(group._all_gather_comm, lambda: announce("gather"))
+            group._reduce_scatter_comm = _between(group._reduce_scatter_comm, lambda: announce("reduction"))
+            group.post_backward = _between(group.post_backward, partial(_fill_gradients, group))
+
+
+def replace_reductions(
+    unit: Any, reduce: Callable[..., Any], after_unit: Callable[[], object], at_end: Callable[[], object]
+) -> None:
+    """`reduce` is given FSDP2's collective and its arguments. `at_end` is called as a backward pass ends."""
+    for group in _groups_of(unit):
+        if type(group.finalize_backward) is not _Wrapped:
+            group._reduce_scatter_comm = _Wrapped(group._reduce_scatter_comm, reduce)
+            group.post_backward = _between(group.post_backward, after=after_unit)
+            group.finalize_backward = _between(group.finalize_backward, at_end)
+
+
+def before_any_kernel(call: Callable[[], object]) -> AbstractContextManager[Any]:
+    """On this thread, and while in this context, calls that before each operator that is not a view."""
+    return _BeforeAnyKernel(call)
+
+
+class _BeforeAnyKernel(TorchDispatchMode):
+    def __init__(self, call: Callable[[], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._call = call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func.is_view or func.namespace == "profiler"):
+            self._call()
+        return func(*args, **kwargs or {})
+
+
+def is_being_gathered(unit: Any) -> bool:
+    """Whether a gather has been started, and not yet waited for."""
+    return any(group._all_gather_result is not None for group in _groups_of(unit))
 
 
 def _fill_gradients(group: Any) -> None:
@@ -137,7 +179,7 @@ def use_the_training_stream(unit: Any) -> None:
     """FSDP2 would allocate its buffers and the sharded gradients on streams of its own.
 
     The allocator has a pool for each stream, and only the training stream's can be kept from fragmenting.
-    The gathers of the backward pass still overlap with its kernels, as asynchronous collectives.
+    Collectives still overlap with kernels, since they are asynchronous; see overlap.py.
     """
     context, device = unit._get_fsdp_state()._comm_ctx, unit._get_fsdp_state()._device
     if device.type == "cuda":

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_ten
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.sharding import private
 from teraio_lightning.frontends.sharding.order import WAY_OUT, order
+from teraio_lightning.frontends.sharding.overlap import reductions
 from teraio_lightning.torch_private import base_of, storage_of, tree_leaves, tree_map
 
 Function = Callable[..., Any]
@@ -69,6 +70,7 @@ def laid_out_like(value: Any, like: Tensor | None) -> Any:
 
 def averaged_like(gradient: Tensor, parameter: DTensor) -> Tensor:
     """A gradient that reaches a sharded parameter directly, laid out as the one that FSDP2 adds to it."""
+    reductions.wait()  # since autograd will add this to the parameter's gradient
     mesh, placements = private.layout_of(parameter)
     with private.without_overrides():
         if not isinstance(gradient, DTensor):  # from a custom function, and of this rank's batch alone
@@ -80,6 +82,8 @@ def _call(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = func.__name__
     if name == "__set__":
         return _set(func, *args)
+    if name != "__get__":  # by which FSDP2 itself looks at parameters
+        reductions.wait()
     if name in ("data_ptr", "storage"):
         raise ConfigError(
             "A sharded tensor has no address outside its module's forward. Use one of PyTorch's optimizers, "

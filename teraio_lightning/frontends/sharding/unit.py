@@ -14,8 +14,9 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.sharding import backward, private
 from teraio_lightning.frontends.sharding.escapes import Escapes, Replacement, put_back
 from teraio_lightning.frontends.sharding.order import WAY_OUT, order
+from teraio_lightning.frontends.sharding.overlap import reductions
 from teraio_lightning.session import Session
-from teraio_lightning.torch_private import base_of, tree_leaves, tree_map
+from teraio_lightning.torch_private import base_of, in_backward, tree_leaves, tree_map
 
 UNIT = "teraio_unit"  # the attribute in which a module keeps its `Unit`, which outlasts a Trainer
 
@@ -33,6 +34,9 @@ class Unit:
         private.use_the_training_stream(module)
         private.gather_outside_inference_mode(module)
         private.announce_collectives(module, lambda collective: order().check(f"the {collective} of {name}"))
+        self.following: Unit | None = None  # the next block of its list, whose gather it starts
+        self._gathered_from: list[object] = []  # the shards' counts of writes, as such a gather started
+        reductions.attach_to(module)
         if is_automatic and self._has_weights:
             private.leave_the_graph_alone(module)
             self._in_graph = backward.Reachable(_weakly(self._gather), _weakly(self._reduce))
@@ -42,9 +46,20 @@ class Unit:
         module.register_forward_hook(self._after_freeing, always_call=True)
 
     def gather_for_others(self) -> None:
-        self.module.reshard()
+        self.reshard()
         self.module.unshard()
         self.module.reshard()
+
+    def reshard(self) -> None:
+        """Also drops a gather that was started for a call that never came."""
+        if private.is_being_gathered(self.module):
+            self.module.unshard()
+        self.module.reshard()
+
+    def _gather_early(self) -> None:
+        if not private.is_being_gathered(self.module):
+            self._gathered_from = self._count_writes(self._shards())
+            self.module.unshard(async_op=True)
 
     def enter_backward(self) -> None:
         """For a hook that needs the weights, and may run before the one that would gather them."""
@@ -61,6 +76,10 @@ class Unit:
     @private.not_compiled
     def _before_gathering(self, *_: Any) -> None:
         self._starts.append(private.next_node_number())
+        is_early = self._gathered_from and private.is_being_gathered(self.module) and not in_backward()
+        if is_early and self._gathered_from != self._count_writes(self._shards()):
+            self.reshard()
+        self._gathered_from = []
         if name := private.replaced_parameter(self.module):
             raise ConfigError(
                 f"{self.name} is called with another tensor in the place of its {name}, as by "
@@ -70,11 +89,13 @@ class Unit:
     @private.not_compiled
     def _before_forward(self, *_: Any) -> None:
         put_back(self._copied_attributes)
-        self._writes, self._copied_attributes = self._count_writes(), []
+        self._writes, self._copied_attributes = self._count_writes(self._gathered()), []
+        if self.following and self._writes and not in_backward():  # only a session would see later writes
+            self.following._gather_early()
 
     @private.not_compiled
     def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if self._writes != self._count_writes():
+        if self._writes != self._count_writes(self._gathered()):
             raise ConfigError(
                 f"{self.name} changes a parameter in its forward, where FSDP2 gives it a copy that is then "
                 f"thrown away. Change it in a hook such as on_train_batch_end. {WAY_OUT}"
@@ -110,11 +131,14 @@ class Unit:
     def _gathered(self) -> list[Tensor]:
         return [whole for whole in private.gathered_by_shard(self.module).values() if whole is not None]
 
-    def _count_writes(self) -> list[object]:
+    def _shards(self) -> list[Tensor]:
+        return [private.local_of(shard) for shard in private.gathered_by_shard(self.module)]
+
+    def _count_writes(self, tensors: list[Tensor]) -> list[object]:
         """The gate's counts also show a write through `.data`, which PyTorch's own do not."""
         if not (session := Session.current) or not session.is_open:
             return []
-        records = session.memory.exclusively(session.memory.registry.gather, self._gathered())
+        records = session.memory.exclusively(session.memory.registry.gather, tensors)
         return [(record, record.version - record.exposures) for record in records]
 
 
