@@ -335,7 +335,7 @@ def test_slurm_requeue_saves_between_operators(monkeypatch):
         lambda *_: busy.append(native.is_busy() or Session.current.executor.batch.size is not None),
     )
     monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
-    for name in ("SLURM_JOB_ID", "SLURM_NODEID"):
+    for name in ("SLURM_JOB_ID", "SLURM_NODEID", "SLURM_LOCALID"):
         monkeypatch.setenv(name, "0")
     Side(TIGHT).fit(Signalled(depth=1), batches(2), plugins=[SLURMEnvironment()])
     assert busy == [False]

@@ -173,7 +173,7 @@ def check(seed):
     choose = random.Random(-seed)
     budget, host = choose.randrange(130, 400) * KIB, choose.choice([0, 40 * KIB])
 
-    def plan_for(_, trace, reason, keeps=False):
+    def plan_for(_, trace, reason, training=True, keeps=False):
         """It may also keep regions that the trace does not offer, since their second passes mattered."""
         rate, kept = choose.choice([1e5, 1e7, 1e9]), tuple(choose.sample(range(8), 6 * keeps))
         trace = with_regions_kept(trace, kept)

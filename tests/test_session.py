@@ -75,6 +75,6 @@ def test_the_strategies_are_registered_when_lightning_is_imported_later():
 import teraio_lightning, lightning
 for name, kind in (("teraio", "TeraIOStrategy"), ("teraio_fsdp", "TeraIOFSDPStrategy")):
     strategy = lightning.Trainer(strategy=name, accelerator="cpu", logger=False).strategy
-    assert type(strategy) is getattr(teraio_lightning, kind)
+    assert isinstance(strategy, getattr(teraio_lightning, kind))
 assert teraio_lightning.callbacks.PlanReport is teraio_lightning.PlanReport"""
     run_python("-c", script)

@@ -39,7 +39,7 @@ def test_weights_exceed_the_budget_and_steady_steps_follow_the_plan(caplog):
     assert [step.planned for step in watch.steps[:3]] == [False, False, True]
     assert watch.steps[1].unplanned_fetches > 0
     assert all(step.unplanned_fetches == 0 and step.read > MIB for step in watch.steps[3:])
-    for expected in ("demand", "budget 1.5 MiB", "optimizer state", "of ideal speed", "POSIX"):
+    for expected in ("the step needs", "budget is 1.5 MiB", "optimizer state", "of ideal speed", "POSIX"):
         assert expected in caplog.text
 
 

@@ -187,9 +187,15 @@ def test_the_host_tier_gives_ram_back_when_the_system_is_short_and_grows_again(m
 @pytest.mark.any_device
 @pytest.mark.parametrize("directory", ["ssd", "none"])
 def test_the_host_tier_grows_once_the_script_has_freed_ram(monkeypatch, directory):
+    def free_host_memory():
+        """What the tier takes is no longer free, as on a real system."""
+        session = Session.current
+        return system.free - (session.store.host.taken if session and session.is_open else 0)
+
     system = SimpleNamespace(free=12 * MIB)
+    monkeypatch.setattr("teraio_lightning.backends.host._SLAB", MIB)
     for module in ("memory.host_pressure", "session"):
-        monkeypatch.setattr(f"teraio_lightning.{module}.free_host_memory", lambda: system.free)
+        monkeypatch.setattr(f"teraio_lightning.{module}.free_host_memory", free_host_memory)
 
     class Freeing(L.Callback):
         def on_fit_start(self, *_):
