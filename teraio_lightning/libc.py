@@ -53,8 +53,12 @@ class Mapping:
 def io_buffer(size: int) -> Mapping:
     """In huge pages where the kernel has them: direct I/O looks up and pins each page on every call."""
     memory = Mapping(size)
-    _libc.madvise(memory.address, size, mmap.MADV_HUGEPAGE)
+    use_huge_pages(memory.address, size)
     return memory
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
 
 
 def hide_from_children(address: int, size: int) -> None:

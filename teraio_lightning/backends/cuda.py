@@ -216,13 +216,16 @@ class CudaDevice(Device):
         # PyTorch's pinned allocator rounds up to a power of two, which could double the host tier.
         address, runtime = memory.address + start, torch.cuda.cudart()
         libc.hide_from_children(address, size)  # `fork` copies pinned pages at once
+        libc.use_huge_pages(address, size)  # the driver faults each page in, and holds up launches meanwhile
         _registered[address] = memory
         with torch.cuda.device(self._index):
             status = runtime.cudaHostRegister(address, size, _HOST_REGISTER_PORTABLE)
         if int(status):
             del _registered[address]
             cuda_runtime.forget_error()
-            raise OSError(errno.ENOMEM, f"could not pin host memory ({runtime.cudaGetErrorString(status)})")
+            raise OSError(
+                errno.ENOMEM, f"could not page-lock host memory ({runtime.cudaGetErrorString(status)})"
+            )
 
         def unregister() -> None:
             if _registered.get(address) is memory:

@@ -16,7 +16,7 @@ import os
 import queue
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from teraio_lightning.units import MIB, round_up
 _BUFFERS, _BUFFER_SIZE = 8, 4 * MIB  # one for each I/O thread
 _GPU_PAGE = 64 << 10
 _PROBE_SIZE = MIB
+_FIXED_AT_SUBMISSION = 0b111  # cuFile's flags for a transfer's two offsets and its size
 
 
 class Unavailable(Exception):
@@ -60,7 +61,7 @@ class GdsFile:
     def __init__(self, directory: Path, device: CudaDevice) -> None:
         self._device = device
         self._idle: queue.SimpleQueue[Storage] = queue.SimpleQueue()
-        self._opened = ExitStack()
+        self._opened, self._streams = ExitStack(), set[int]()
         with self._opened:
             self.drive = Drive(directory, self._open)
             self._opened.callback(self.drive.close)
@@ -90,6 +91,14 @@ class GdsFile:
             self._opened.callback(lambda kept: cufile.buf_deregister(address_of(kept)), buffer)
             self._idle.put(buffer)
 
+    def _register_stream(self, stream: int) -> None:
+        """Otherwise cuFile sets the stream up for each transfer, which is slower but works."""
+        self._streams.add(stream)
+        cufile = importlib.import_module("cuda.bindings.cufile")
+        with suppress(cufile.cuFileError):
+            cufile.stream_register(stream, _FIXED_AT_SUBMISSION)
+            self._opened.callback(cufile.stream_deregister, stream)
+
     def write(self, storage: Storage, chunk: Chunk) -> None:
         with self._buffer() as buffer:
             for part in _parts(chunk):
@@ -116,6 +125,8 @@ class GdsFile:
 
     def _move(self, call: Callable[..., Any], buffer: Storage, part: Chunk) -> None:
         memory, stream = _DeviceBytes(address_of(buffer), _BUFFER_SIZE), self._device.io_stream_handle()
+        if stream not in self._streams:
+            self._register_stream(stream)
         done, length = 0, round_up(part.length, PAGE)
         while done < length:  # cuFile reports a short count without an error
             future = call(memory, stream, length - done, file_offset=part.offset + done, dev_offset=done)

@@ -125,8 +125,8 @@ class HostArena:
         except OSError as error:
             self.is_partly_unpinned = True
             warnings.warn(
-                f"Only {format_size(start)} of the host tier is pinned: {error.strerror}. Transfers to the "
-                "rest are slower.",
+                f"Only {format_size(start)} of the host tier is page-locked: {error.strerror}. Transfers "
+                "to the rest are slower.",
                 stacklevel=1,
             )
         return tuple

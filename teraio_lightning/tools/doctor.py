@@ -60,9 +60,9 @@ def describe_machine(device: Device) -> Iterator[str]:
     yield f"system: Linux {platform.release()}, {versions}"
     yield f"device: {device.describe()}, {format_size(device.free_memory(1))} free"
     yield f"host RAM: {format_size(free_host_memory())} free"
-    for kind in () if device.reads_host else ("pinned", "unpinned"):
+    for kind in () if device.reads_host else ("page-locked", "ordinary"):
         up, down, *both = map(
-            format_size, measure_host_link(device, device.chunk_size, pinned=kind == "pinned")
+            format_size, measure_host_link(device, device.chunk_size, pinned=kind != "ordinary")
         )
         yield f"link to {kind} RAM: up {up}/s, down {down}/s; together {both[0]}/s and {both[1]}/s"
 

@@ -97,7 +97,7 @@ def test_memory_that_cannot_be_pinned_still_serves(monkeypatch):
         raise OSError(12, "could not pin host memory")
 
     monkeypatch.setattr(CudaDevice, "register", refuse)
-    with pytest.warns(UserWarning, match="of the host tier is pinned"), with_a_host_tier() as session:
+    with pytest.warns(UserWarning, match="of the host tier is page-locked"), with_a_host_tier() as session:
         assert round_trip(session, MIB)
 
 

@@ -38,7 +38,7 @@ def test_a_driver_that_pins_little(monkeypatch):
     monkeypatch.setattr(
         plan_maker, "measure_host_link", lambda *a, **k: measured.append(k) or measure(*a, **k)
     )
-    with pytest.warns(UserWarning, match="of the host tier is pinned"):
+    with pytest.warns(UserWarning, match="of the host tier is page-locked"):
         compare(fit_small, host_memory="1GiB")
     assert pinned[:8] == [16 * MIB] * 8 and measured == [{"pinned": False}]
 
@@ -113,4 +113,4 @@ def test_doctor(monkeypatch):
     monkeypatch.setattr(proof, "_BLOCKS", 12)
     lines, news = zip(*doctor.examine([Path("ssd")], 0.1), strict=True)
     assert all(news) and sum("the same bits" in line for line in lines) == 2, lines
-    assert any(line.startswith("link to pinned RAM: up") for line in lines)
+    assert any(line.startswith("link to page-locked RAM: up") for line in lines)
