@@ -19,8 +19,8 @@ from typing import Any
 
 from agreement import DIFFERS, NOT_FINITE, agreement
 from gpu_row import METHODS, OURS, Job, methods_for, train
+from tables import GIB, steady_steps
 
-GIB = 1 << 30
 MIXED, CLIPPED = {"precision": "bf16-mixed"}, {"gradient_clip_val": 1.0}
 ACCUMULATED = MIXED | CLIPPED | {"accumulate_grad_batches": 4}
 CARD_24 = int(0.9 * 24 * GIB)
@@ -32,17 +32,19 @@ def long_step(batches: int) -> dict[str, Any]:
 
 # A 24 GB card's default budget is 21 GiB.
 HOME = {"host_memory": "48GB"}  # the default tier of a PC with 60 GB free
-DRIVE = {"host_memory": 0, "max_ssd_writes": "unlimited"}
 LORA = Job("32b", 1, CARD_24, MIXED | CLIPPED, length=4096, steps=6, lora=True, options=HOME)
 CASES = {
     "flux-lora": replace(LORA, model="flux"),
+    "flux-lora-12g": replace(LORA, model="flux", budget=12 * GIB),
     "flux-third-lora": replace(LORA, model="flux-third", budget=6 * GIB),
     "8b-lora-24g": replace(LORA, model="8b"),
     "32b-lora": LORA,
-    # These three suit a machine with an 80 GB card for stock, and only 64 GiB of disk.
+    # These suit a machine with an 80 GB card for stock, and only 64 GiB of disk.
+    "paper": Job("1b", 2, 14 * GIB, {"accumulate_grad_batches": 4}, steps=6, options=HOME),
+    "3b-bf16": Job("3b", 4, 14 * GIB, ACCUMULATED | {"precision": "bf16-true"}, steps=6, options=HOME),
+    "pretrained": Job("pretrained", 2, 300 << 20, MIXED | CLIPPED, length=128, steps=30, deterministic=True),
+    "compiled": Job("1b", 4, 21 * GIB, MIXED, compiler="inductor"),
     "8b-lora": replace(LORA, model="8b", budget=12 * GIB, length=2048),
-    "8b-lora-drive": replace(LORA, model="8b", budget=12 * GIB, length=2048, options={"host_memory": 0}),
-    "1b-drive": Job("1b", 4, 16 * GIB, ACCUMULATED, steps=6, options=DRIVE),
     "70b-lora": replace(LORA, model="70b", rows=2, steps=5),
     "400m-6g": Job("400m", 2, 6 * GIB, ACCUMULATED, steps=6),
     "400m-10g": Job("400m", 8, 10 * GIB, ACCUMULATED, steps=6),
@@ -61,23 +63,19 @@ CASES = {
     "8b-pure-24g": Job("8b", 2, 21 * GIB, ACCUMULATED | {"precision": "bf16-true"}),
 }
 COLUMNS = "case|method|tokens/s|of stock|step s (range)|predicted s|peak GiB|OOMs, flushes|loss".split("|")  # noqa: SIM905
-STEADY_STEPS = 3
 
 
-def measure(job: Job) -> dict[str, Any]:
-    """In a process of its own, so that no row inherits another's memory."""
-    with tempfile.TemporaryDirectory() as folder:
+def measure(job: Job, seconds: float | None = None) -> dict[str, Any]:
+    """In a process of its own, so that no row inherits memory. One that is cut off keeps its steps."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         output = Path(folder, "result.json")
         process = multiprocessing.get_context("fork").Process(target=train, args=(job, output))
         process.start()
+        process.join(seconds)
+        problem = {"problem": "cut off" if process.is_alive() else "failed"} if process.exitcode != 0 else {}
+        process.kill()
         process.join()
-        return json.loads(output.read_text()) if output.exists() else {"problem": "failed"}
-
-
-def steady_steps(result: dict[str, Any]) -> list[dict[str, float]]:
-    """Two steps are profiled, and the third starts from another state."""
-    steps = result["steps"]
-    return steps[3:][-STEADY_STEPS:] or steps[-1:]
+        return (json.loads(output.read_text()) if output.exists() else {}) | problem
 
 
 def seconds_of(result: dict[str, Any]) -> list[float]:
@@ -123,7 +121,11 @@ def main() -> int:
         stock = None
         for method in settings.methods or methods_for(CASES[name]):
             options = CASES[name].options | settings.options
-            changes = {"method": method, "options": options, "deterministic": settings.deterministic}
+            changes = {
+                "method": method,
+                "options": options,
+                "deterministic": settings.deterministic or CASES[name].deterministic,
+            }
             job = replace(CASES[name], **changes | settings.job)
             result = measure(job)
             if method == "stock" and "problem" not in result:

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import lightning as L
@@ -19,13 +20,15 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from zero import train_with_zero
 
 from teraio_lightning import TeraIOStrategy, offload
 from teraio_lightning.session import Session
 from teraio_lightning.tools.estimation.models import chunked_loss
 
-OURS = ("teraio", "offload")  # the strategy, and a stock Trainer inside `offload`
+# The strategy, the same without a host tier, and a stock Trainer inside `offload`
+OURS = ("teraio", "teraio-drive", "offload")
 UNLIMITED = ("stock", "ideal")  # the job as it is written, and without its gradient checkpointing
 METHODS = (
     *UNLIMITED,
@@ -34,8 +37,15 @@ METHODS = (
     "fsdp-offload",
     "fsdp-offload-checkpointing",
     "group-offloading",
+    "activation-offloading",
+    "zero-offload",
+    "zero-infinity",
 )
-FLUXES = {"flux": {}, "flux-third": {"num_layers": 6, "num_single_layers": 13}}  # which need diffusers
+FLUXES = {
+    "flux": {},
+    "flux-third": {"num_layers": 6, "num_single_layers": 13},
+    "flux-tiny": {"num_layers": 2, "num_single_layers": 4, "num_attention_heads": 2},
+}  # which need diffusers
 LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "tiny": (256, 512, 24, 4, 4, 32000),
     "400m": (1024, 2816, 26, 16, 16, 32000),
@@ -45,6 +55,8 @@ LLAMAS = {  # width, inner width, layers, heads, key and value heads, vocabulary
     "32b": (5120, 24576, 64, 40, 40, 152064),
     "70b": (8192, 23808, 80, 64, 64, 128256),
 }
+# A hub name or a directory. A machine without a network needs the second.
+PRETRAINED = os.environ.get("PRETRAINED_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SHAPE = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 
 
@@ -59,6 +71,7 @@ class Job:
     fused: bool = True
     chunked_loss: bool = False
     lora: bool = False  # on a base that is frozen in bf16, with every block checkpointed, as such scripts do
+    compiler: str | None = None  # the backend with which the whole model is compiled
     method: str = "stock"
     deterministic: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -75,13 +88,18 @@ class Job:
 def methods_for(job: Job) -> tuple[str, ...]:
     if job.model in FLUXES:
         return *UNLIMITED, "teraio", "group-offloading"
-    return (*UNLIMITED, "teraio") if job.lora else ("stock", *METHODS[2:-1])
+    return (
+        (*UNLIMITED, "teraio")
+        if job.lora
+        else ("stock", "teraio", "checkpointing", "fsdp-offload-checkpointing")
+    )
 
 
 class Module(L.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job, self.hidden = job, list[torch.nn.Parameter]()
+        self.saving: Any = nullcontext()  # around the forward pass
 
     def configure_model(self) -> None:
         torch.set_default_dtype(torch.bfloat16 if self.job.lora else torch.float32)
@@ -93,6 +111,8 @@ class Module(L.LightningModule):
             inject_adapter_in_model(LoraConfig(r=16, target_modules=targets), self.net)
             for adapter in self.trained():
                 adapter.data = adapter.data.float()
+        if self.job.compiler:
+            self.net.compile(backend=self.job.compiler)
         if self.job.method == "ideal":
             return
         if self.job.model in FLUXES:
@@ -105,6 +125,8 @@ class Module(L.LightningModule):
             from diffusers import FluxTransformer2DModel
 
             return FluxTransformer2DModel(**FLUXES[self.job.model])
+        if self.job.model == "pretrained":
+            return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).train()
         shape = dict(zip(SHAPE.split(), LLAMAS[self.job.model], strict=True))
         return LlamaForCausalLM(LlamaConfig(**shape, use_cache=False))
 
@@ -115,8 +137,17 @@ class Module(L.LightningModule):
         if self.job.method == "group-offloading":
             self.hidden = self.trained()
             offload_groups(self.net, self.device)
+        elif self.job.method == "activation-offloading":
+            from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+            # It leaves the head's activations on the card, if it finds the head at the top.
+            with_head = torch.nn.ModuleDict({"net": self.net, "lm_head": self.net.lm_head})
+            self.saving = get_act_offloading_ctx_manager(with_head)
+        elif self.job.method == "fsdp-offload":
+            self.saving = torch.autograd.graph.save_on_cpu(pin_memory=True)
 
     def denoising_loss(self, rows: int, length: int) -> torch.Tensor:
+        torch.cuda.manual_seed(self.global_step)  # since some strategies seed again as they start
         with torch.device("cuda"):
             noisy, text, pooled = (torch.randn(rows, *shape) for shape in ((length, 64), (512, 4096), (768,)))
             places = {"img_ids": torch.zeros(length, 3), "txt_ids": torch.zeros(512, 3)}
@@ -128,8 +159,7 @@ class Module(L.LightningModule):
     def training_step(self, tokens: torch.Tensor) -> torch.Tensor:
         if self.job.model in FLUXES:
             return self.denoising_loss(*tokens.shape)
-        saved_on_host = self.job.method == "fsdp-offload"
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if saved_on_host else nullcontext():
+        with self.saving:
             return (
                 chunked_loss(self.net, tokens)
                 if self.job.chunked_loss
@@ -182,7 +212,13 @@ class Sharded(Module):
             "offload_policy": CPUOffloadPolicy(),
             "mp_policy": MixedPrecisionPolicy(torch.bfloat16 if mixed else None),
         }
-        for module in [*self.net.model.layers, self.net]:
+        is_flux = self.job.model in FLUXES
+        blocks = (
+            [*self.net.transformer_blocks, *self.net.single_transformer_blocks]
+            if is_flux
+            else self.net.model.layers
+        )
+        for module in [*blocks, self.net]:
             fully_shard(module, mesh=self.device_mesh["data_parallel"], **policies)
 
     def configure_gradient_clipping(
@@ -190,7 +226,7 @@ class Sharded(Module):
     ) -> None:
         """With one rank the shards are whole, so there is nothing to reduce."""
         if gradient_clip_val:
-            gradients = [parameter.grad.to_local() for parameter in self.parameters()]
+            gradients = [parameter.grad.to_local() for parameter in self.trained()]
             scale = gradient_clip_val / (torch.nn.utils.get_total_norm(gradients) + 1e-6)
             torch._foreach_mul_(gradients, scale.clamp(max=1))
 
@@ -231,7 +267,8 @@ class Probe(L.Callback):
         step = {key: now[key] - self.before[key] for key in now}
         self.result["steps"].append(step | {"launched": launched, "peak": torch.cuda.max_memory_allocated()})
         torch.cuda.reset_peak_memory_stats()
-        self.before = now
+        self.output.write_text(json.dumps(self.result))
+        self.before = self.totals()
 
     def totals(self) -> dict[str, float]:
         stats = torch.cuda.memory_stats()
@@ -244,7 +281,7 @@ class Probe(L.Callback):
             step |= {name: getattr(measured, name) for name in names.split()}
         if Session.current and (plan := Session.current.stats.plan):
             self.result["predicted"] = plan.prediction.seconds
-        if self.job.deterministic and "fsdp" not in self.job.method:
+        if self.job.deterministic and self.job.method in (*UNLIMITED, *OURS):
             with torch.no_grad():
                 self.result["finite"] = all(p.isfinite().all() for p in model.parameters() if p.requires_grad)
                 self.result["digest"] = [int(p.view(torch.int16).sum()) for p in model.parameters()]
@@ -266,16 +303,32 @@ def train(job: Job, output: Path) -> None:
     sharded, strategy = job.method.startswith("fsdp"), "auto"
     if sharded:
         strategy = HostResident(data_parallel_size=1, tensor_parallel_size=1, process_group_backend="gloo")
-    elif job.method == "teraio":
-        strategy = TeraIOStrategy(memory_budget=job.budget, **job.options)
+    elif job.method.startswith("teraio"):
+        drive = {"host_memory": 0, "max_ssd_writes": "unlimited"} if job.method == "teraio-drive" else {}
+        strategy = TeraIOStrategy(memory_budget=job.budget, **{"profile_steps": 2} | job.options | drive)
     settings = {"accelerator": "cuda", "devices": 1, "max_epochs": 1, "barebones": True} | job.trainer
     logging.disable(logging.INFO)  # barebones explains itself at length
     trainer = L.Trainer(strategy=strategy, callbacks=[Probe(job, output)], **settings)
     logging.disable(logging.NOTSET)
-    random = torch.Generator().manual_seed(1)
-    batches = torch.randint(32000, (job.steps * job.batches_a_step, job.rows, job.length), generator=random)
     try:
+        batches = batches_for(job)
+        if job.method.startswith("zero"):
+            train_with_zero(job, Module(job), Probe(job, output), batches, output.parent)
         with offload(memory_budget=job.budget, **job.options) if job.method == "offload" else nullcontext():
             trainer.fit((Sharded if sharded else Module)(job), torch.utils.data.DataLoader(batches, None))
     except torch.OutOfMemoryError:
         output.write_text(json.dumps({"problem": "out of memory"}))
+
+
+def batches_for(job: Job) -> torch.Tensor:
+    """Random tokens, or for a pretrained model the text of Python's own help."""
+    shape = torch.Size([job.steps * job.batches_a_step, job.rows, job.length])
+    random = torch.Generator().manual_seed(1)
+    if job.model != "pretrained":
+        return torch.randint(32000, shape, generator=random)
+    tokens = torch.tensor(
+        AutoTokenizer.from_pretrained(PRETRAINED)("".join(topics.values()), verbose=False).input_ids
+    )
+    return tokens[
+        torch.randint(len(tokens) - job.length, (*shape[:2], 1), generator=random) + torch.arange(job.length)
+    ]

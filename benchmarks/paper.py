@@ -98,7 +98,7 @@ def one_card() -> None:
 def activity() -> None:
     show(
         "model",
-        "demand / memory",
+        "times the memory",
         "active share of memory",
         "idle periods over 10 ms, by bytes",
         "over 1 s",
