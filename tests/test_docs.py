@@ -6,6 +6,7 @@ import re
 from importlib import import_module
 
 import pytest
+import tables
 from agreement import NOT_FINITE, agreement
 from support import ROOT
 
@@ -18,13 +19,31 @@ def test_every_row_of_the_compatibility_table_names_a_test():
         for path in ROOT.glob("tests/**/test_*.py")
         for name in re.findall(r"def (test_\w+)", path.read_text())
     }
-    features = (ROOT / "docs/compatibility.md").read_text().partition("\n## ")[0]
-    for row in [line for line in features.splitlines() if line.startswith("| ")][1:]:
+    features = (ROOT / "docs/compatibility.md").read_text().partition("\n## How it is tested")[0]
+    for row in re.findall(r"^\| (?!Feature).*", features, re.MULTILINE):
         assert set() < set(re.findall(r"`(test_\w+)`", row)) <= defined, row
 
 
 def test_every_option_is_documented():
     assert all(f"| `{name}` |" in (ROOT / "docs/options.md").read_text() for name in OPTIONS)
+
+
+def test_the_scoreboards_tables_are_those_of_its_files():
+    assert (
+        tables.PAGE.read_text() == tables.page_with_tables() and "| `8b-lora-24g`" in tables.PAGE.read_text()
+    )
+
+
+def test_a_table_gives_medians_ranges_and_the_lead_over_the_best_peer():
+    def row(method, *seconds, **more):
+        steps = [{"seconds": each, "peak": tables.GIB} for each in (9, 9, 9, *seconds) if seconds]
+        run = {"steps": steps, "agreement": "same bits"} | more
+        return {"case": "job", "method": method, "job": {"budget": tables.GIB, "model": "1b"}, "runs": [run]}
+
+    rows = [row("peer", 6), row("other", problem="out of memory"), row("teraio", 2, 1.5, 4), row("stock", 1)]
+    lines = tables.table(rows).splitlines()
+    assert "teraio | 2.00 (1.50 to 4.00) | 50% | 50% | 3.00 | 1.0 | same bits" in lines[3]
+    assert "other | out of memory" in lines[4]
 
 
 def test_links_lead_somewhere():
