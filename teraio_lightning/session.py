@@ -283,7 +283,8 @@ class Session:
 
     def _adopt(self) -> None:
         self._loading.has_spilled = False
-        adopt(self.memory, named_state(list(self._modules), list(self._optimizers)))
+        if adopt(self.memory, named_state(list(self._modules), list(self._optimizers))):
+            self.executor.shortfalls.forget_deferred()
 
     def _device(self) -> torch.device:
         if self.is_open:

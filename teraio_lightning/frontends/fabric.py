@@ -75,6 +75,11 @@ class _OffloadingStrategy(_Base):
         return super().tensor_init_context()
 
     @override
+    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+        self._start()
+        return super().module_init_context(empty_init)
+
+    @override
     def module_to_device(self, module: torch.nn.Module) -> None:
         self._start()
         module.to(self.root_device)

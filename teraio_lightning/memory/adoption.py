@@ -57,8 +57,11 @@ def _with_gradient(name: str, parameter: torch.Tensor) -> Iterator[Named]:
         yield "gradients", name, parameter.grad
 
 
-def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
-    """Tracks and labels the tensors, evicting as it goes. The caller holds the gate's lock."""
+def adopt(memory: MemoryManager, state: Iterable[Named]) -> bool:
+    """Tracks and labels the tensors, evicting as it goes. The caller holds the gate's lock.
+
+    Returns whether any of them was made before the session, and so had not been tracked.
+    """
     registry, names = memory.registry, memory.registry.names
     untracked: dict[int, tuple[Storage, tuple[Kind, str], dict[int, torch.Tensor]]] = {}
     for kind, name, tensor in state:
@@ -69,7 +72,7 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
             elif storage.device == registry.device:
                 untracked.setdefault(id(storage), (storage, (kind, name), {}))[2][id(part)] = part
     if not untracked:
-        return
+        return False
     overlapping, foreign = _overlapping([storage for storage, _, _ in untracked.values()]), ForeignMemory()
     borrowed = []
     for storage, label, tensors in untracked.values():
@@ -100,6 +103,7 @@ def adopt(memory: MemoryManager, state: Iterable[Named]) -> None:
             _copy_in(record, storage, keep_old=aliased)
         memory.residency.tick()
     memory.check_device()
+    return True
 
 
 def _copy_in(record: StorageRecord, storage: Storage, *, keep_old: bool) -> None:

@@ -1,6 +1,7 @@
 """Leaves every tensor whole and ordinary when training ends, without pulling a large model into RAM.
 
-What does not fit becomes a private mapping of the offload file, like a checkpoint loaded with `mmap=True`.
+What does not fit stays in the host tier's RAM, or if it is too much for that becomes a private mapping of
+the offload file, like a checkpoint loaded with `mmap=True`.
 Each tensor is readable at every moment of this, so an interrupted teardown can simply be run again.
 """
 
@@ -36,6 +37,7 @@ from teraio_lightning.torch_private import (
 from teraio_lightning.units import GIB, format_size
 
 _ROOM = 0.8  # of the free memory; the rest is for fragmentation
+_KEPT_IN_RAM = 0.5  # of the host tier; a larger model would leave too little for a later run's tier
 _CPU = torch.device("cpu")
 
 
@@ -170,22 +172,27 @@ class Teardown:
             return tensor.cpu()
 
     def _write_out(self, records: list[StorageRecord]) -> list[StorageRecord]:
-        """Returns those that are now on the SSD, or in the host tier if there is none. The rest stay."""
-        memory, residency, has_drive = self._memory, self._residency, bool(self._memory.store.files)
+        """Returns those that are now on the SSD or in the host tier. The rest stay.
+
+        A model that leaves ample RAM stays there, as in stock, which spares the drive and the wait for it.
+        """
+        memory, residency, store = self._memory, self._residency, self._memory.store
         records = [r for r in records if r.offloadable and not (r.is_pinned or r.stays_resizable)]
-        if (size := sum(record.size for record in records)) > GIB * memory.device.reads_host and has_drive:
+        size = sum(record.size for record in records)
+        uses_drive = bool(store.files) and size > store.host.capacity * _KEPT_IN_RAM
+        if size > GIB * memory.device.reads_host and uses_drive:
             self._log(
                 f"{format_size(size)} of tensors do not fit on {self._registry.device} without offloading, "
                 "so they move to the CPU as mappings of the offload file. Writing and verifying them"
             )
             run_postponed()
         for record in records:
-            if record.state == DROPPED or (has_drive and record.host_end and not record.ssd_copy):
+            if record.state == DROPPED or (uses_drive and record.host_end and not record.ssd_copy):
                 memory.make_resident([record])
             elif record.state == FETCHING or record.host_end:
                 native.cancel(record)
             if can_evict(record):
-                residency.evict(record, to_host=False)
+                residency.evict(record, to_host=not (uses_drive or record.ssd_copy))
         while residency.in_flight:
             memory.stall()
         for record in records:
@@ -194,7 +201,7 @@ class Teardown:
         memory.device.finish_copies()
         residency.write_failure = None
         return [
-            record for record in records if record.state == EVICTED and (record.ssd_copy or not has_drive)
+            record for record in records if record.state == EVICTED and (record.ssd_copy or not uses_drive)
         ]
 
     def _verify(self, mapped: Storage) -> None:

@@ -76,6 +76,10 @@ class Shortfalls:
         if self._shortage:
             raise self._take_error()
 
+    def forget_deferred(self) -> None:
+        """For when tensors have been adopted. Until then they counted as memory that could not leave."""
+        self._shortage, self._budget.needed = None, 0
+
     def _may_raise(self, call: Call) -> bool:
         return bool(call.flags & TRACED) and self._batch.size is not None and not self._batch.is_updating()
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import ACCELERATOR, MIB, TIGHT, Net, adamw, assert_same_bits, batches, compare_loop, loss_of
 
-from teraio_lightning import offload
+from teraio_lightning import TeraIOFabricStrategy, offload
 from teraio_lightning.session import Session
 
 pytestmark = pytest.mark.any_device
@@ -52,6 +52,15 @@ def test_the_fabric_strategy(kind, monkeypatch):
     assert_same_bits(*results)
     stats = session.stats
     assert stats.plan and stats.traffic.ssd_read > 10 * stats.budget and Session.current is None
+
+
+def test_fabric_offloads_a_model_as_it_is_built():
+    fabric = L.Fabric(**ONE, strategy=TeraIOFabricStrategy(**TIGHT, offload_dirs="ssd"))
+    with fabric.init_module():
+        net = Net(depth=12)
+    stats = Session.current.stats
+    assert stats.traffic.ssd_written and stats.peak <= stats.budget < sum(p.nbytes for p in net.parameters())
+    fabric.strategy.teardown()
 
 
 def llama():

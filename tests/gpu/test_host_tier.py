@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import MIB, STANDIN, evict_everything, open_session, record_of
+from support import MIB, STANDIN, Model, batches, compare, evict_everything, open_session, record_of
 
 from teraio_lightning.backends.cuda import CudaDevice
 from teraio_lightning.gate.library import native
@@ -122,3 +122,17 @@ def test_checksums_get_memory_although_the_allocator_is_at_its_cap():
         assert device.run_small(lambda: held[0].sum()).item() == 512
     finally:
         device.stop()
+
+
+@pytest.mark.small_budget
+@pytest.mark.parametrize(("host_memory", "stays_in_ram"), [("64MiB", True), ("2MiB", False)])
+def test_a_model_that_leaves_ample_ram_is_not_written_to_the_drive_at_the_end(host_memory, stays_in_ram):
+    def train_twice(side):
+        side.fit(model := Model(), batches(3))
+        maps = Path("/proc/self/maps").read_text()
+        mapped.append(str(Path("ssd").absolute()) in maps)
+        return side.fit(model, batches(3))
+
+    mapped = []
+    compare(train_twice, host_memory=host_memory)
+    assert mapped == [False, not stays_in_ram]
