@@ -87,9 +87,8 @@ def live(entry: str, size: str, length: int) -> None:
     tokens = torch.zeros(1, length, dtype=torch.long)
     mark("Start-up")
     if entry == "Trainer":
-        L.Trainer(strategy="teraio", max_epochs=1, barebones=True).fit(
-            Module(), [tokens] * STEPS, [tokens] * 4
-        )
+        loaders = (torch.utils.data.DataLoader([tokens] * count, None) for count in (STEPS, 4))
+        L.Trainer(strategy="teraio", max_epochs=1, barebones=True).fit(Module(), *loaders)
         return
     fabric = L.Fabric(strategy="teraio") if entry == "Fabric" else None
     with teraio_lightning.offload() if entry == "offload" else nullcontext():

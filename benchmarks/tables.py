@@ -60,9 +60,8 @@ def _lines_of_one_case(rows: list[Row]) -> list[list[str]]:
             row["runs"][0].get("losses"),
         )
         stock = medians.get("stock")
-        shares = (
-            f"{baseline / ours:.0%}" if baseline else "" for baseline in (stock, medians.get("ideal", stock))
-        )
+        ideal = medians.get("ideal") if row["job"].get("lora") else stock  # only the LoRA jobs checkpoint
+        shares = (f"{baseline / ours:.0%}" if baseline else "" for baseline in (stock, ideal))
         if losses and row["job"]["model"] == "pretrained":
             notes = f"{losses[0]:.2f} to {losses[-1]:.2f}; {notes}".rstrip("; ")
         lines.append(
