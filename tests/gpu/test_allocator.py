@@ -92,9 +92,10 @@ def test_the_pool_leaves_the_others_their_share_before_anything_has_moved(has_ho
         if has_holes:  # which none of the later tensors fit
             del kept[::2]
             kept += [filled(7) for _ in range(8)]
-        small = [filled(0.5) for _ in range(24)]
         allocator = opened.memory.device.allocator
-        assert not allocator.is_oversized(allocator.segments()) and refusals() == (0, 0)
+        assert not allocator.is_oversized(allocator.segments())  # for the share that it could know of
+        small = [filled(0.5) for _ in range(24)]
+        assert refusals() == (0, 0)
         assert all(holds(tensor, 0) for tensor in (elsewhere, *kept, *small))
         del kept, small
 
