@@ -6,12 +6,19 @@ from support import ACCELERATOR, MIB, compare_loop
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from teraio_lightning.runtime.history import History
 from teraio_lightning.runtime.step_kind import State
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("quick_operators")]
 
 DEPTH, WIDTH = 16, 256
 EXPERT = DEPTH * WIDTH * WIDTH * 4
+
+
+@pytest.fixture(autouse=True)
+def _measured_times_decide_nothing(monkeypatch):
+    """On a busy machine, slow steps would bring back the second passes in the middle of a comparison."""
+    monkeypatch.setattr(History, "is_other_way_faster", lambda *_, **__: False)
 
 
 class Expert(nn.Sequential):
