@@ -29,6 +29,8 @@ def with_small_budgets(room=4 * MIB, beyond=0):
     temporaries of over a megabyte, which take pages of 20 MiB. In the cap's place, PyTorch's own peak judges
     each session on the stand-in. It may be `beyond` the budget by so many bytes more than `SCRATCH`.
     """
+    # In a large segment that an earlier test has freed, a workspace would raise the cap by the whole segment.
+    torch.cuda.empty_cache()
     weight = torch.ones(8, 8, device="cuda", requires_grad=True)
     # cuBLAS and cuBLASLt have a workspace for each thread, and recomputation runs on autograd's.
     weight.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
