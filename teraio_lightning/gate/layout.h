@@ -16,6 +16,8 @@ namespace teraio {
 constexpr int64_t kLargestSmallBlock = 1 << 20;  // the allocator keeps these in another pool
 constexpr double kTransferCost = 30;  // of a byte that is waited for on the link, against a copied one
 constexpr double kSlowerDrive = 4;
+// A storage that has no copy yet holds up compute until it is written, behind the downloads before it.
+constexpr double kSlowerWrite = 4;
 constexpr int64_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
@@ -141,6 +143,7 @@ class Layout {
     double waiting = record.in_transit ? std::max(backlog, record.size) * per_byte : 0;
     if (record.state == kEvicting) return waiting;
     if (can_move) return waiting + record.size;
+    if (!record.host_end && !record.watched) waiting += record.size * per_byte * kSlowerWrite;
     return record.last_use == status->clock ? INFINITY : waiting + record.size * per_byte;
   }
 

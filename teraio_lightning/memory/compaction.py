@@ -19,6 +19,8 @@ from teraio_lightning.memory.residency import Residency
 
 # A storage that is evicted in another's place has at most twice its size, and is twice as far from use.
 _LARGER, _LATER = 2, 2
+# One with a copy in the host tier leaves without a wait, and so counts as this many times as far from use.
+_WITH_A_COPY = 8
 # A single flush often leaves no harm, and rebuilding the pool may write to the drive.
 _FEWEST_FLUSHES = 2
 
@@ -62,7 +64,7 @@ class Compactor:
 
         A read cannot overtake the prefetches on the link, so a storage that is needed soon would come late.
         """
-        if (wait := self._time_to_use(record)) == inf:
+        if (ease := self._ease_of_evicting(record)) == inf:
             return False
         size, clock = record.size, self._residency.clock
         others = (
@@ -73,8 +75,8 @@ class Compactor:
                 other.on_side_stream or other.last_use == clock or start - other.size < other.address < stop
             )
         )
-        other = max(others, key=self._time_to_use, default=None)
-        if other is None or self._time_to_use(other) <= _LATER * wait or not self._evict_for_now(other):
+        other = max(others, key=self._ease_of_evicting, default=None)
+        if other is None or self._ease_of_evicting(other) <= _LATER * ease or not self._evict_for_now(other):
             return False
         native.wait(other)
         return bool(native.free(other))
@@ -82,6 +84,9 @@ class Compactor:
     def evict_from_the_way(self, record: StorageRecord) -> None:
         if record.last_use != self._residency.clock:
             self._evict_for_now(record)
+
+    def _ease_of_evicting(self, record: StorageRecord) -> float:
+        return self._time_to_use(record) * (_WITH_A_COPY if record.host_end else 1)
 
     def _evict_for_now(self, record: StorageRecord) -> bool:
         return self._evict(record, self._time_to_use(record) < inf)
