@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 from teraio_lightning.backends.store import Store
 from teraio_lightning.errors import OffloadError, TeraIOError
 from teraio_lightning.gate.library import is_any_kernel_running, locked, native, set_troubled, unlocked
-from teraio_lightning.gate.shared import EVICTED, FETCHING
+from teraio_lightning.gate.shared import EVICTED, FETCHING, NEVER
 from teraio_lightning.memory.budget import Budget
 from teraio_lightning.memory.compaction import Compactor
 from teraio_lightning.memory.eviction import EvictionPolicy, can_evict
@@ -148,6 +148,15 @@ class MemoryManager:
             if started >= size:
                 break
         return started > 0
+
+    def put_aside(self, records: Iterable[StorageRecord]) -> None:
+        """Starts to evict storages that the plan has no use for, and calls off their fetches."""
+        for record in records:
+            if record.state == FETCHING:
+                native.cancel(record)
+            elif can_evict(record):
+                record.due = NEVER
+                self.residency.evict(record, to_host=True)
 
     def evict_all(self) -> None:
         """Frees all that can leave, the last operator's storages included."""

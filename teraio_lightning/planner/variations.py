@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise
@@ -9,6 +10,40 @@ from itertools import compress, pairwise
 import numpy as np
 
 from teraio_lightning.planner.trace import Op, Region, TensorRecord, Trace
+
+_PAIRED = 3 / 4  # of a batch's weights must have counterparts for its plan to serve those too
+
+
+def counterparts(trace: Trace) -> dict[int, int]:
+    """Pairs the first batch's frozen tensors with others of the same sizes, as a second expert has them.
+
+    The result is empty unless most weights find a pair, and no batch uses both of any pair.
+    """
+    tensors, written = trace.tensors, {slot for op in trace.ops for slot in op.writes}
+    batches = pairwise((*trace.batch_starts, len(trace.ops)))
+    first, *later = ({slot for op in trace.ops[start:stop] for slot in op.inputs} for start, stop in batches)
+    by_size = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
+    for slot, tensor in enumerate(tensors):  # which are in the order in which they were made
+        if tensor.born is None and slot not in written:
+            by_size[tensor.size][slot not in first].append(slot)
+    pairs = {
+        ours: theirs
+        for used, others in by_size.values()
+        if len(used) == len(others)
+        for ours, theirs in zip(used, others, strict=True)
+        if not any(ours in batch and theirs in batch for batch in later)
+    }
+    weights = {slot: tensors[slot].size for slot in first if tensors[slot].kind == "weights"}
+    return pairs if sum(weights.get(slot, 0) for slot in pairs) > _PAIRED * sum(weights.values()) else {}
+
+
+def with_first_weights_throughout(trace: Trace) -> Trace:
+    """Where experts take turns at random, a plan for their order in one step would prefetch the wrong one."""
+    if len(trace.batch_starts) == 1 or not (pairs := counterparts(trace)):
+        return trace
+    first = {theirs: ours for ours, theirs in pairs.items()}
+    ops = (op._replace(inputs=tuple([first.get(slot, slot) for slot in op.inputs])) for op in trace.ops)
+    return replace(trace, ops=tuple(ops))
 
 
 def with_batches(trace: Trace, count: int) -> Trace:

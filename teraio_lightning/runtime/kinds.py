@@ -9,8 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from math import inf
+from weakref import WeakSet
 
 from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.planner.variations import counterparts
 from teraio_lightning.runtime.prefetcher import Prefetcher
 from teraio_lightning.runtime.step_kind import State, StepKind
 
@@ -19,7 +21,7 @@ _OTHER_SIZE = 3.0  # times as large or as small, in any tensor that is a notable
 _NOTABLE = 1 / 16
 _OTHER_WEIGHTS = 1 / 4  # of a batch's weights: with fewer of them replaced, its plan is still of use
 # A kind is recorded only once it has come so often, since a lone odd batch is not worth a plan.
-_SIGHTINGS_OF_A_SIZE, _SIGHTINGS_OF_WEIGHTS = 2, 2
+_SIGHTINGS = 2
 
 Sizes = Sequence[int]  # the elements of each tensor in a batch
 Place = tuple[StepKind, int]  # a kind, and one of the batches in its trace
@@ -34,6 +36,7 @@ class Kinds:
         self._sizes: dict[StepKind, Sizes] = {self.main: ()}
         self._first_weights: dict[StepKind, set[StorageRecord]] = {}  # by which one without a plan is known
         self._differs: dict[tuple[Prefetcher, int, Prefetcher, int], bool] = {}
+        self._misleading = WeakSet[Prefetcher]()
         self._batch: Sizes = ()
         self._start = 0  # the gate's clock as the batch began
         self._foreign: set[StorageRecord] = set()  # weights that it has used, and its plan has not
@@ -64,7 +67,7 @@ class Kinds:
             return guide, guide
         unplanned = (kind for kind in self if not kind.plan and kind not in self._first_weights)
         kind = next((kind for kind in unplanned if self._distance(kind) < _OTHER_SIZE), None)
-        kind = kind or self._add("steps of another size", _SIGHTINGS_OF_A_SIZE, is_whole_step=True)
+        kind = kind or self._add("steps of another size", is_whole_step=True)
         return kind or guide, guide
 
     def awaited(self) -> StepKind | None:
@@ -91,7 +94,12 @@ class Kinds:
                 continue
             self._foreign.add(record)
             places = list(self._places_with(record, preferred))
-            if better := next((other for other in places if self._has_other_weights(place, other)), None):
+            better = next((other for other in places if self._has_other_weights(place, other)), None)
+            if better and better[0] is place[0]:
+                # Its batches' order was chance, so it prefetches for the wrong one. Each gets its own kind.
+                self._misleading.add(current)
+                places = []
+            elif better:
                 self._foreign = set()
                 return better
             waiting = (
@@ -99,23 +107,40 @@ class Kinds:
             )
             if kind := next(waiting, None):
                 return kind, 0
-            if not places and self._is_mostly_foreign(current, place[1]):
-                kind = self._add(
-                    "steps with other weights", _SIGHTINGS_OF_WEIGHTS, is_whole_step=is_whole_step
-                )
-                if kind:
-                    self._first_weights[kind] = self._foreign
-                    return kind, 0
+            is_new = not places and self._is_mostly_foreign(current, place[1])
+            if is_new and (kind := self._add_for(self._foreign, is_whole_step=is_whole_step)):
+                return kind, 0
         return None
+
+    def share_the_main_plan(self) -> int:
+        """With steps that use its weights' counterparts, which so need no profiling. Returns their size."""
+        main = self.main
+        if self._first_weights or not (main.trace and main.plan and main.prefetcher):
+            return 0
+        records, others = list(main.prefetcher.matcher.records()), set[StorageRecord]()
+        for ours, theirs in counterparts(main.trace).items():
+            if (record := records[theirs]) is None:  # a stored trace knows only the tensors that have names
+                return 0
+            records[ours], records[theirs] = record, records[ours]
+            others.add(record)
+        if not (others and (kind := self._add_for(others, is_whole_step=len(main.trace.batch_starts) == 1))):
+            return 0
+        kind.follow_stored(main.trace, main.plan, records)
+        return _size_of(others)
 
     def forget_comparisons(self) -> None:
         """After a new plan, so that the old one's tables are freed."""
         self._differs.clear()
 
-    def _add(self, name: str, wait: int, *, is_whole_step: bool) -> StepKind | None:
+    def _add(self, name: str, *, is_whole_step: bool) -> StepKind | None:
         if len(self._sizes) >= _MOST_KINDS:
             return None
-        self._sizes[kind := self._new_kind(name, is_whole_step=is_whole_step, wait=wait)] = self._batch
+        self._sizes[kind := self._new_kind(name, is_whole_step=is_whole_step, wait=_SIGHTINGS)] = self._batch
+        return kind
+
+    def _add_for(self, weights: set[StorageRecord], *, is_whole_step: bool) -> StepKind | None:
+        if kind := self._add("steps with other weights", is_whole_step=is_whole_step):
+            self._first_weights[kind] = weights
         return kind
 
     def _distance(self, kind: StepKind) -> float:
@@ -128,7 +153,7 @@ class Kinds:
     def _places_with(self, record: StorageRecord, preferred: Callable[[Prefetcher], int]) -> Iterator[Place]:
         """The planned batches that use this storage, the most alike first."""
         for kind in sorted(self, key=self._distance):
-            if prefetcher := kind.prefetcher:
+            if (prefetcher := kind.prefetcher) and prefetcher not in self._misleading:
                 batches, best = prefetcher.matcher.batches_with(record), preferred(prefetcher)
                 yield from ((kind, batch) for batch in sorted(batches, key=lambda batch: batch != best))
 

@@ -22,7 +22,7 @@ from teraio_lightning.planner.plan import UNMEASURED, Machine, Plan
 from teraio_lightning.planner.planner import make_plan, predicted_on
 from teraio_lightning.planner.regions import plan_with_regions
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.planner.variations import with_regions_kept
+from teraio_lightning.planner.variations import counterparts, with_regions_kept
 from teraio_lightning.units import MIB, round_up
 
 _PLANNER_MEMORY = 256 * MIB
@@ -62,6 +62,13 @@ class PlanMaker:
             self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
             memory.check_device()
         machine = self._machine(Lifetimes(trace).plain.peak_demand)
+        if (
+            memory.store.files
+        ):  # steps with the other weights are likely to come, and get up to half of the tier
+            others = sum(trace.tensors[slot].size for slot in counterparts(trace))
+            machine = replace(
+                machine, host_memory=machine.host_memory - min(others, machine.host_memory // 2)
+            )
         self._log(f"planning {reason} ({len(trace.ops):,} operators)")
         run_postponed()
         if memory.device.reads_host:  # the planner works in the memory that the budget is for

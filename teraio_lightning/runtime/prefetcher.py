@@ -13,6 +13,7 @@ from teraio_lightning.gate.library import native
 from teraio_lightning.gate.shared import EVICTED, EVICTING, NEVER, RESIDENT
 from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.record import StorageRecord
+from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.runtime.call import Call
@@ -38,12 +39,16 @@ class Prefetcher:
             for row in self.table.evictions_after(position):
                 if self.table.evictions[row].destination != NOWHERE:
                     self._moves_of[self.table.evictions[row].slot].append((position, row))
+        self._dormant = set(Lifetimes(trace).dormant.nonzero()[0].tolist() if plan.moves else ())
         self._lead = max(int(len(trace.ops) / len(trace.batch_starts) * _UNPLANNED_LEAD), 2)
 
     def start_batch(self, number: int, *, is_new_step: bool, resumed: bool) -> None:
         """`resumed` says that another plan has been followed, or none, since this one's last batch."""
         if not self.matcher.start_batch(number, is_new_step=is_new_step) or resumed:
             self._catch_up()
+        if resumed and self._dormant:
+            # Evicted only as room is needed, they would keep the pool full, and compaction evicting others.
+            self._memory.put_aside(r for r in self._memory.registry.offloadable() if r.slot in self._dormant)
 
     def find(self, call: Call, *, is_unexpected: bool) -> bool:
         """Finds the step's place again, at an operator that the gate did not expect.

@@ -5,7 +5,7 @@
             enough  |   |    step         |      and the largest is planned for
        ^            |   | stale           | it fits
        +------------+   +--- CHECKING ----+
-       too long, or absent    a stored trace starts here
+       too long, or absent    a stored trace starts here, and so does another kind's
 
 A run has one machine for each kind of step: the usual training step, steps with other weights or of another
 size (runtime/kinds.py), each evaluation loop, and one batch of a long step while that is profiled.
@@ -24,7 +24,13 @@ from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.measurement import Measurement
 from teraio_lightning.planner.plan import Plan
 from teraio_lightning.planner.trace import Trace
-from teraio_lightning.planner.variations import with_largest_batch_throughout, with_regions_kept, with_sizes
+from teraio_lightning.planner.variations import (
+    counterparts,
+    with_first_weights_throughout,
+    with_largest_batch_throughout,
+    with_regions_kept,
+    with_sizes,
+)
 from teraio_lightning.runtime.history import History
 from teraio_lightning.runtime.plan_maker import PlanMaker
 from teraio_lightning.runtime.prefetcher import Prefetcher
@@ -49,7 +55,7 @@ _SHRUNK, _SHRUNK_STEPS = 0.75, 8  # this share of the planned memory, for this m
 class State(Enum):
     WAITING = auto()  # has no plan, and is not recorded
     PROFILING = auto()  # is recorded, and has no plan or a provisional one
-    CHECKING = auto()  # follows a trace that another run has stored, for the first time
+    CHECKING = auto()  # follows the trace of another run, or of another kind, for the first time
     FOLLOWING = auto()  # follows its plan, and is compared with it
     RECORDING_AGAIN = auto()  # follows its plan, and is recorded too
 
@@ -100,6 +106,7 @@ class StepKind:
         self._records: Sequence[StorageRecord | None] = ()  # of the trace's tensors, when the plan was made
         self._best: tuple[Recording, int] | None = None  # with the memory that it needs
         self._off_plan = self._shrunk = self._recorded = self._in_vain = 0  # steps
+        self._host_tier = 0  # its usable size when the plan was made
         self._patience, self._may_keep = _PATIENCE, is_whole_step
 
     def begin(self) -> None:
@@ -148,7 +155,7 @@ class StepKind:
 
     def follow_stored(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
         self._follow(trace, plan, records)
-        self.state = State.CHECKING
+        self.state, self._may_keep = State.CHECKING, True
 
     def _wait(self) -> None:
         self.state, self._countdown, self._in_vain = State.WAITING, self._patience, 0
@@ -172,7 +179,8 @@ class StepKind:
     def _check(self, deviation: Deviation, measured: Measurement | None) -> None:
         assert self.trace is not None
         self.state, self._off_plan = State.FOLLOWING, 0
-        if deviation.misses > _STALE * len(self.trace.ops):
+        batches = 1 if self._is_whole_step else len(self.trace.batch_starts)
+        if deviation.misses * batches > _STALE * len(self.trace.ops):
             self.state, self.plan, self.trace, self.prefetcher = State.PROFILING, None, None, None
         elif measured:
             self.history.add(measured)
@@ -226,7 +234,7 @@ class StepKind:
 
     def _consider(self, recording: Recording) -> None:
         """Keeps the step that needs the most memory, since its plan also serves the smaller ones."""
-        trace = with_largest_batch_throughout(recording.trace)
+        trace = with_largest_batch_throughout(with_first_weights_throughout(recording.trace))
         recording = recording._replace(trace=trace)
         demand = Lifetimes(trace).plain.peak_demand
         if self._best and _outline(self._best[0].trace) == _outline(trace):
@@ -266,13 +274,13 @@ class StepKind:
         self.prefetcher = (
             Prefetcher(trace, plan, records, memory) if demand > memory.budget.plentiful else None
         )
-        if (
-            self._is_whole_step
-            and demand > plan.machine.memory + plan.machine.host_memory
-            and memory.store.files
-        ):
-            # The plan counts on all of the host tier, so what the step never uses must not stay there.
-            unused = (records[slot] for slot in Lifetimes(trace).dormant.nonzero()[0])
+        self._host_tier = memory.store.host.usable
+        if self._is_whole_step and demand > plan.machine.memory + self._host_tier and memory.store.files:
+            # The plan counts on the host tier, so what the step never uses must not stay there.
+            # Counterparts stay where their own steps will look for them, since it has left room for those.
+            in_host = {move.tensor for move in plan.moves if move.tier == "host"}
+            stay = {theirs for ours, theirs in counterparts(trace).items() if ours in in_host}
+            unused = (records[slot] for slot in Lifetimes(trace).dormant.nonzero()[0] if slot not in stay)
             memory.move_to_drive([record for record in unused if record and record.state == EVICTED])
 
     def _correct_the_hosts_speed(self, step: Measurement, *, is_last_try: bool) -> bool:
@@ -308,7 +316,7 @@ class StepKind:
         machine, memory = self.plan.machine, self._memory
         shares = (
             memory.budget.limit / machine.memory,
-            (memory.store.host.usable + 1) / (machine.host_memory + 1),
+            (memory.store.host.usable + 1) / (self._host_tier + 1),
         )
         return not all(_LESS_MEMORY <= share <= _MORE_MEMORY for share in shares)
 

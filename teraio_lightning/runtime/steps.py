@@ -29,6 +29,7 @@ from teraio_lightning.runtime.recorder import Recorder
 from teraio_lightning.runtime.step_kind import Deviation, State, StepKind
 from teraio_lightning.runtime.write_limit import WriteLimit
 from teraio_lightning.torch_private import in_backward
+from teraio_lightning.units import format_size
 
 _LONGEST_STEP = 1024  # batches; ends the step of a loop that never updates its weights
 _MANY_OPERATORS = 2000
@@ -274,7 +275,7 @@ class Steps:
         self._record(kinds)
         for recorder in self._executor.batch.recorders:
             recorder.start_batch()
-        self._follow(place, is_new_step=self.index == 0 or place[0] is not self._main)
+        self._follow(place, is_new_step=self.index == 0 or (place[0] is not self._main and not place[1]))
         self._take_deviation()
         native.reset_peak_demand()
 
@@ -408,4 +409,6 @@ class Steps:
         self._messages.announce(
             kind, headline if kind is self._main else f"{headline}, for {kind.name}", self._size
         )
+        if kind is self._main and (size := self._kinds.share_the_main_plan()):
+            self._log(f"this plan also serves steps that use the other {format_size(size)} of like weights")
         self._write_limit.judge(trace, plan, self._optimizers, is_trial=self.is_trial)

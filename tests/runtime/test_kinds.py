@@ -25,8 +25,8 @@ def _measured_times_decide_nothing(monkeypatch):
 
 
 class Expert(nn.Sequential):
-    def __init__(self):
-        super().__init__(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(DEPTH)))
+    def __init__(self, depth=DEPTH):
+        super().__init__(*(nn.Linear(WIDTH, WIDTH) for _ in range(depth)))
         self.requires_grad_(False)
 
     def forward(self, x):
@@ -38,10 +38,10 @@ class Expert(nn.Sequential):
 class Experts(nn.Module):
     """Which weights a batch uses shows only inside the module that is called."""
 
-    def __init__(self):
+    def __init__(self, alike):
         super().__init__()
         self.experts, self.shift = (
-            nn.ModuleDict({"A": Expert(), "B": Expert()}),
+            nn.ModuleDict({"A": Expert(), "B": Expert(DEPTH if alike else DEPTH + 1)}),
             nn.Parameter(torch.zeros(WIDTH)),
         )
 
@@ -49,12 +49,12 @@ class Experts(nn.Module):
         return self.experts[name](x + self.shift).square().mean()
 
 
-def train(order, *, swaps=False, window=1, rows=lambda name: 8, **options):
+def train(order, *, alike=False, swaps=False, window=1, rows=lambda name: 8, **options):
     """Returns the experts' worth of bytes that each batch read, its unplanned fetches, and the session."""
     seen = []
 
     def loop(run):
-        model, active = Experts().to(ACCELERATOR), "A"
+        model, active = Experts(alike).to(ACCELERATOR), "A"
         optimizer = torch.optim.AdamW([model.shift])
         idle = model.experts.pop("B").state_dict() if swaps else None
         for index, name in enumerate(order, 1):
@@ -76,13 +76,12 @@ def train(order, *, swaps=False, window=1, rows=lambda name: 8, **options):
     return *zip(*seen, strict=True), session
 
 
-def assert_beats_no_plan(order, *, in_reads=True, **options):
+def assert_beats_no_plan(order, **options):
     """In the last batches, which change experts at random."""
     unplanned_reads, unplanned_fetches, _ = train(order, profile_steps=99, **options)
     reads, fetches, session = train(order, **options)
-    if in_reads:
-        assert max(reads[-8:]) < 1.2 * max(unplanned_reads[-8:])
-        assert sum(reads[-8:]) < 1.2 * sum(unplanned_reads[-8:])
+    assert max(reads[-8:]) < 1.2 * max(unplanned_reads[-8:])
+    assert sum(reads[-8:]) < 1.2 * sum(unplanned_reads[-8:])
     assert sum(fetches[-8:]) < sum(unplanned_fetches[-8:]) / 4
     return session
 
@@ -91,22 +90,34 @@ def planned_kinds(session):
     return [kind.name for kind in session.steps._kinds if kind.plan]
 
 
-@pytest.mark.parametrize("swaps", [False, True])
-def test_each_expert_gets_a_plan(swaps, capsys):
-    session = assert_beats_no_plan("AAAABABBABAABBABBA", swaps=swaps)
+def test_each_expert_gets_a_plan(capsys):
+    session = assert_beats_no_plan("AAAABABBABAABBABBA")
     assert planned_kinds(session) == ["the training step", "steps with other weights"]
     assert "for steps with other weights" in capsys.readouterr().err
 
 
-WASTES_READS = pytest.mark.xfail(
-    reason="A batch prefetches for a guessed expert, and so at times reads too much"
-)
+@pytest.mark.parametrize("swaps", [False, True])
+def test_experts_of_one_shape_share_a_plan_from_the_start(swaps, capsys):
+    session = assert_beats_no_plan("AAABABBABAABBABBA", alike=True, swaps=swaps)
+    main, other = session.steps._kinds
+    assert other.plan is main.plan and other.state is State.FOLLOWING
+    assert "this plan also serves steps that use the other 4.0 MiB" in capsys.readouterr().err
+    _, fetches, _ = train("AAAB", alike=True, swaps=swaps, profile_steps=2)  # and so no stored trace
+    assert fetches[3] < fetches[1] / 4
 
 
-@pytest.mark.parametrize("in_reads", [False, pytest.param(True, marks=WASTES_READS)])
+@pytest.mark.parametrize("alike", [False, True])
 @pytest.mark.parametrize("first", ["AAAAAA", "AABABA"])
-def test_experts_may_change_within_an_accumulated_step(first, in_reads):
-    assert_beats_no_plan(first + "BAABABBABAABBABBABABAABB", window=3, in_reads=in_reads)
+def test_experts_may_change_within_an_accumulated_step(first, alike, monkeypatch):
+    """The slower the drive, the further ahead a plan reads, and the more a wrong guess wastes."""
+    monkeypatch.setattr(Store, "share_of_speed", lambda _: Speed(1e9, 1e9, 0.5e9, 0.5e9))
+    assert_beats_no_plan(first + "BAABABBABAABBABBABABAABB", window=3, alike=alike)
+
+
+def test_both_experts_keep_a_share_of_a_host_tier_that_is_too_small_for_them():
+    reads, _, session = train("AAABABABABAB", alike=True, host_memory=6 * MIB)
+    assert session.stats.plan.machine.host_memory <= 3 * MIB
+    assert 0 < max(reads[-4:]) < 1  # with the whole tier for one, the other would come from the drive
 
 
 def test_an_expert_that_stays_away_is_not_waited_for():
