@@ -155,7 +155,7 @@ class MemoryManager:
             if record.state == FETCHING:
                 native.cancel(record)
             elif can_evict(record):
-                record.due = NEVER
+                native.schedule(record, NEVER, NEVER)  # which calls off a fetch that is yet to start
                 self.residency.evict(record, to_host=True)
 
     def evict_all(self) -> None:
