@@ -62,9 +62,8 @@ class PlanMaker:
             self._budget.typical_size = int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)])
             memory.check_device()
         machine = self._machine(Lifetimes(trace).plain.peak_demand)
-        if (
-            memory.store.files
-        ):  # steps with the other weights are likely to come, and get up to half of the tier
+        # Steps with the other weights are likely to come, and get up to half of the tier.
+        if memory.store.files:
             others = sum(trace.tensors[slot].size for slot in counterparts(trace))
             machine = replace(
                 machine, host_memory=machine.host_memory - min(others, machine.host_memory // 2)
