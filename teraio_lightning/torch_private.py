@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -108,9 +109,10 @@ def impls_under(tensors: list[torch.Tensor]) -> list[int]:
     return found
 
 
-def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """Its children, parameters and buffers, any of which may be None."""
-    return module._modules, module._parameters, module._buffers
+# A module's children, parameters and buffers, by their names. Any of them may be None.
+members_of: Callable[[torch.nn.Module], tuple[dict[str, Any], ...]] = attrgetter(
+    "_modules", "_parameters", "_buffers"
+)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -49,12 +49,14 @@ class Layer(nn.Module):
         super().__init__()
         self.running_hook = None
         self.linear, self.scale, self.scales = nn.Linear(WIDTH, WIDTH), 1.0, {"default": 1.0}
+        self.merged = []
         self.register_buffer("count", torch.ones(WIDTH))
         self.on_host = torch.ones(())
         self.inside = job.inside  # a bound method, so the job's own attributes are no module's
 
     def forward(self, x):
-        hidden = self.linear(x) * (self.scale * self.scales["default"] * (1 + self.training))
+        scale = self.scale * self.scales["default"] * getattr(self, "extra", 1)
+        hidden = self.linear(x) * (scale * (1 + self.training + len(self.merged)))
         return self.inside(self, hidden + self.count + self.on_host.item())
 
 
@@ -209,6 +211,9 @@ LATE_HAZARDS = {
     "a scale changes in its dict": change(
         lambda layer: layer.scales.update(default=layer.scales["default"] / 2)
     ),
+    "an empty list gets a name": change(lambda layer: layer.merged.append("default")),
+    "an attribute is added": change(lambda layer: setattr(layer, "extra", 1.5 * getattr(layer, "extra", 1))),
+    "a child is replaced": set_attribute("linear", lambda _: nn.Linear(WIDTH, WIDTH).to(ACCELERATOR)),
     "the mode changes": set_attribute("training", lambda layer: not layer.training),
     "an input is written": hazard(late_change=lambda job: job.values[0].data.mul_(2)),
     "a saved result is written": hazard(late_change=lambda job: job.values[-1].data.mul_(2)),
@@ -361,6 +366,21 @@ def test_a_graph_that_never_gets_its_backward_pass_is_freed():
             self.seen.append(self.dropped() is None)
 
     assert run(Forgetful).seen == [True] * (STEPS - LATE)
+
+
+def test_what_changes_between_steps_is_watched_from_then_on():
+    """What is known of a module is kept from step to step, and must not hide its new parts."""
+
+    class Growing(Job):
+        def backward(self, loss):
+            loss.backward()
+            if self.step == LATE - 2:
+                self.layers[1].linear = nn.Sequential(self.layers[1].linear, nn.Dropout(0.5).eval())
+
+        def late_change(self):
+            self.layers[1].linear[1].p /= 2
+
+    assert run(Growing).calls[LATE - 1 :] == [ONCE] + [ONCE + 1] * (STEPS - LATE)
 
 
 def test_a_model_that_the_script_deletes_is_freed():
