@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from teraio_lightning.planner import recompute as recomputation
-from teraio_lightning.planner.lifetimes import Lifetimes, Workload
+from teraio_lightning.planner.lifetimes import Floats, Ints, Lifetimes, Workload
 from teraio_lightning.planner.plan import Machine, Plan, Recipe
 from teraio_lightning.planner.relaxation import RECOMPUTE, WRITE_PRICE, Relaxation
 from teraio_lightning.planner.schedule import (
@@ -25,7 +25,7 @@ from teraio_lightning.planner.schedule import (
     working_set,
 )
 from teraio_lightning.planner.simulator import Outcome, simulate
-from teraio_lightning.planner.timing import time_reads
+from teraio_lightning.planner.timing import room_for_late_reads, time_reads
 from teraio_lightning.planner.trace import Trace
 from teraio_lightning.units import SECONDS_A_DAY
 
@@ -65,10 +65,13 @@ class _Candidate(NamedTuple):
     def seconds(self) -> float:
         return self.outcome.prediction.seconds
 
+    @property
+    def written(self) -> int:
+        return sum(self.outcome.prediction.ssd_written.values())
+
     def cost(self, machine: Machine) -> float:
         """Its time, and the price of the drive's wear."""
-        written = sum(self.outcome.prediction.ssd_written.values())
-        return self.seconds + (written and WRITE_PRICE * written / machine.ssd_write)
+        return self.seconds + (self.written and WRITE_PRICE * self.written / machine.ssd_write)
 
 
 class _Approach:
@@ -144,15 +147,23 @@ class _Approach:
             wanted = [recipe for recipe in wanted if recipe.tensor not in dearest]
 
     def _roundings(self, workload: Workload, recipes: tuple[Recipe, ...]) -> Iterator[_Candidate]:
+        def timed(fates: Ints, durations: Floats, slack: float) -> _Candidate:
+            schedule = time_reads(workload, machine, fates, durations, slack)
+            return _Candidate(workload, recipes, schedule, simulate(workload, machine, schedule))
+
         machine, relaxation = self._machine, Relaxation(workload, self._machine)
         first, *others = _ROUNDINGS
         # Recipes were chosen with room to spare, so after them the small reserves are the likelier.
         for reserve, margin, slack in (first, *(sorted(others, key=sum) if recipes else others)):
             choice = relaxation.choose(reserve, margin)
-            schedule = time_reads(
-                workload, machine, make_fit(workload, machine, choice.fates), choice.durations, slack
-            )
-            yield _Candidate(workload, recipes, schedule, simulate(workload, machine, schedule))
+            fates = make_fit(workload, machine, choice.fates)
+            plain = timed(fates, choice.durations, slack)
+            spare = room_for_late_reads(workload, machine, fates, plain.outcome.stalls)
+            if not spare.any():
+                yield plain
+                continue
+            roomy = timed(make_fit(workload, machine, fates, spare), choice.durations, slack)
+            yield roomy if roomy.seconds < plain.seconds and roomy.written <= plain.written else plain
 
 
 def make_plan(trace: Trace, machine: Machine, *, recompute: bool = True) -> Plan:

@@ -67,10 +67,13 @@ def least_memory(workload: Workload) -> int:
     return int(working_set(workload).max())
 
 
-def make_fit(workload: Workload, machine: Machine, fates: Ints) -> Ints:
-    """Evicts the longest periods wherever memory is short, and sends to the SSD what the host cannot hold."""
+def make_fit(workload: Workload, machine: Machine, fates: Ints, spare: Ints | int = 0) -> Ints:
+    """Evicts the longest periods wherever memory is short, and sends to the SSD what the host cannot hold.
+
+    `spare` bytes are to stay free at each operator.
+    """
     fates = fates.copy()
-    room = machine.memory - workload.demand + away(workload, fates != STAY)
+    room = machine.memory - workload.demand + away(workload, fates != STAY) - spare
     to_host = not machine.ssd_read or (machine.host_memory and machine.host_link > machine.ssd_write)
     fates[_relieve(workload, room, fates == STAY)] = HOST if to_host else SSD
     if machine.ssd_read:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from teraio_lightning.planner.lifetimes import Floats, Ints, Workload, spread
@@ -11,6 +13,7 @@ from teraio_lightning.planner.schedule import Schedule, away
 
 _JITTER = 0.5  # how much slower than planned a link may be, where there is room to allow for it
 _LEAD = 1 / 8  # of a batch, times the slack
+_LARGE, _NOTABLE_STALL = 1 / 32, 0.005  # of the memory, and of the step
 
 
 def time_reads(
@@ -30,7 +33,25 @@ def time_reads(
         + spread(length, gone[chosen], fetch_at[chosen], periods.size[chosen])
     )
     wanted = np.maximum(_latest_reads(workload, machine, fates, clock, _JITTER), gone + 1)
-    return Schedule(fates, _bring_forward(workload, fates, fetch_at, wanted, room))
+    early = _bring_forward(workload, fates, fetch_at, wanted, room)
+    return Schedule(fates, _with_gaps_for_the_drive(workload, machine, fates, early, clock, slack))
+
+
+def room_for_late_reads(workload: Workload, machine: Machine, fates: Ints, stalls: Floats) -> Ints:
+    """What must be free at each operator, for the large tensors that compute has waited for to come in time.
+
+    The LP lets a tensor return in parts. A whole one needs all its room from the start of its read, and an
+    embedding may be larger than the reserve which covers that for the others.
+    """
+    periods, length = workload.periods, len(workload.seconds)
+    reserve, has_waited = int(machine.memory * _LARGE), stalls > workload.seconds.sum() * _NOTABLE_STALL
+    late = (fates != STAY) & periods.read_back & (periods.size > reserve) & has_waited[periods.end % length]
+    clock = np.concatenate([[0], np.cumsum(np.tile(workload.seconds, 2))])
+    sizes, ends = periods.size[late], periods.end[late]
+    starts = clock[ends] - sizes / np.where(fates[late] == SSD, machine.ssd_read, machine.host_link)
+    first = np.maximum(np.searchsorted(clock, starts, "right") - 1, periods.start[late] + 1)
+    taken = spread(length, first, ends, sizes)
+    return taken + reserve * (taken > 0)  # since the others' reads go on meanwhile
 
 
 def admit_reads(workload: Workload, machine: Machine, fates: Ints, wanted: Ints) -> Schedule:
@@ -58,6 +79,28 @@ def _latest_reads(workload: Workload, machine: Machine, fates: Ints, clock: Floa
         begin = (finish - np.diff(busy, prepend=0))[: len(chosen)]
         fetch_at[chosen] -= due - (np.searchsorted(clock, begin, "right") - 1)
     return fetch_at
+
+
+def _with_gaps_for_the_drive(
+    workload: Workload, machine: Machine, fates: Ints, fetch_at: Ints, clock: Floats, slack: float
+) -> Ints:
+    """Spaces out the host tier's reads, where they are then still on time.
+
+    After a peak of memory many would start at once. A copy engine stays with a stream that has copies ready,
+    so what the drive has read would wait behind them all, although it is needed sooner.
+    """
+    periods, length, rate = workload.periods, len(workload.seconds), machine.host_link - machine.ssd_read
+    if rate <= 0 or not (periods.read_back & (fates == SSD)).any():
+        return fetch_at
+    latest = _latest_reads(workload, replace(machine, host_link=rate), fates, clock, slack)
+    chosen = np.flatnonzero((fates == HOST) & periods.read_back)
+    chosen = chosen[np.lexsort((periods.end[chosen] - fetch_at[chosen], fetch_at[chosen] % length))]
+    issued, seconds = fetch_at[chosen] % length, periods.size[chosen] / rate
+    ahead = np.cumsum(seconds) - seconds
+    starts = np.maximum.accumulate(clock[issued] - ahead) + ahead
+    spaced = fetch_at.copy()
+    spaced[chosen] += np.searchsorted(clock, starts, "right") - 1 - issued
+    return np.maximum(np.minimum(spaced, latest), fetch_at)
 
 
 def _writes_end(workload: Workload, machine: Machine, fates: Ints, clock: Floats) -> Ints:

@@ -15,9 +15,11 @@ from teraio_lightning.planner.lifetimes import Lifetimes
 from teraio_lightning.planner.plan import Machine
 from teraio_lightning.planner.planner import make_plan, rough_seconds
 from teraio_lightning.planner.program import Program
-from teraio_lightning.planner.schedule import from_moves, least_memory
+from teraio_lightning.planner.relaxation import HOST, SSD, STAY
+from teraio_lightning.planner.schedule import from_moves, least_memory, make_fit
 from teraio_lightning.planner.simulator import simulate
 from teraio_lightning.planner.summary import advise_on_batch_size
+from teraio_lightning.planner.timing import room_for_late_reads, time_reads
 from teraio_lightning.planner.trace import Op, TensorRecord, Trace
 from teraio_lightning.planner.variations import with_batches, with_largest_batch_throughout
 from teraio_lightning.planner.wear import describe_remedies
@@ -329,3 +331,36 @@ def test_the_summary_gives_the_batch_size_that_would_hide_the_weights():
     )
     assert re.search(r"of (8|9|10) times the size .* prompts at once", advice(0.01, 0, 1e14, trains=False))
     assert advice(1.0, 80, 1e14) == ""
+
+
+def streamed(sizes, peak, born, dies):
+    """Frozen weights, each used once for a second, and one activation of `peak` bytes that cannot move."""
+    tensors = [TensorRecord(size, "weights", "", True) for size in sizes]
+    tensors.append(TensorRecord(peak, "activations", "", False, born, dies))
+    ops = (Op("mm", 1.0, (slot,), (len(sizes),) * (slot == born)) for slot in range(len(sizes)))
+    return Lifetimes(Trace(tuple(ops), tuple(tensors))).plain
+
+
+def test_a_large_tensor_gets_the_room_to_be_read_ahead():
+    """As an embedding, which is larger than the reserve. Its read alone takes six seconds."""
+
+    def stalls(spare):
+        fates = make_fit(workload, machine, np.where(workload.periods.size > 1000, SSD, STAY), spare)
+        schedule = time_reads(workload, machine, fates, workload.seconds, 0.01)
+        return fates, simulate(workload, machine, schedule).stalls
+
+    workload = streamed([12_000] + [1000] * 59, 12_000, 50, 59)
+    machine = Machine(60_000, 2000, 2000, 10**6, 20_000)  # the small ones do not compete for the drive
+    fates, before = stalls(0)
+    _, after = stalls(room_for_late_reads(workload, machine, fates, before))
+    assert before.sum() >= 6 and after.sum() < 1
+
+
+def test_the_host_tiers_reads_leave_gaps_for_the_drives_after_a_peak():
+    def most_at_once(tier):
+        fates = np.where(workload.periods.tensor % 8, HOST, tier)
+        fates, fetch_at = time_reads(workload, machine, fates, workload.seconds, 0.01)
+        return np.bincount(fetch_at[fates == HOST] % 400).max()
+
+    workload, machine = streamed([1000] * 400, 100_000, 200, 200), Machine(102_000, 1000, 1000, 10**6, 2400)
+    assert most_at_once(SSD) <= 2 and most_at_once(HOST) > 10
