@@ -18,6 +18,9 @@ _MARGIN = 1.1
 _BACKWARD_TENSORS = 3  # of a loss or a norm: what it saved and two gradients, all in fp32
 _UPDATE_TENSORS = 4  # of Adam: a weight, its gradient and two moments
 _SMALLEST_VOCABULARY = 30_000
+# A network halves its resolution as it doubles its channels, so its first feature map is among its largest.
+# A U-Net's last concatenation is three times that, and a vision transformer's MLP four times.
+_WIDEST_FEATURE_MAP = 4
 
 
 class BatchSize(NamedTuple):
@@ -26,6 +29,7 @@ class BatchSize(NamedTuple):
     rows: int = 0
     positions: int = 0  # to each of which a linear layer is applied
     tokens: int = 0  # the same, if the batch is one of sequences
+    shape: tuple[int, ...] = ()  # of one row
 
     @classmethod
     def of(cls, batch: Any) -> BatchSize:
@@ -34,7 +38,8 @@ class BatchSize(NamedTuple):
             if isinstance(leaf, torch.Tensor) and leaf.dim():
                 has_sequences = not leaf.is_nested and leaf.dim() == 2 + leaf.is_floating_point()
                 tokens = prod(leaf.shape[:2]) if has_sequences else 0
-                return cls(leaf.size(0), tokens or leaf.size(0), tokens)
+                shape = () if leaf.is_nested else tuple(leaf.shape[1:])
+                return cls(leaf.size(0), tokens or leaf.size(0), tokens, shape)
         return cls()
 
 
@@ -76,12 +81,19 @@ class Shortage(NamedTuple):
     def error(
         self, budget: Budget, registry: StorageRegistry, batch: BatchSize, models: Iterable[torch.nn.Module]
     ) -> BudgetError:
-        """The advice also allows for what has yet to run: the widest linear layer, and the update."""
+        """The advice also allows for what has yet to run: the widest layer, and the update."""
         small = sum(record.size for record in registry.all() if not record.offloadable)
         fixed, rows = small + budget.overhead + budget.still_to_come, batch.rows
         modules = [module for model in models for module in model.modules()]
         widest = max((m.out_features for m in modules if isinstance(m, torch.nn.Linear)), default=0)
-        by_batch = max(self.by_batch, _BACKWARD_TENSORS * 4 * batch.positions * widest)
+        linear, convolved = (
+            _BACKWARD_TENSORS * 4 * elements
+            for elements in (
+                batch.positions * widest,
+                _WIDEST_FEATURE_MAP * _first_feature_map(modules, batch),
+            )
+        )
+        by_batch = max(self.by_batch, linear, convolved)
         update = _UPDATE_TENSORS * max(_largest_trained_weight(modules), self.trained)
         most = max(
             self.needed + small + budget.still_to_come,
@@ -97,7 +109,7 @@ class Shortage(NamedTuple):
         if update < room and fitting > 0:
             advice.append(f"use batches of at most {fitting}, not {rows}, and accumulate more of them")
         widths = [shape[-1] for shape in self.shapes if len(shape) > 1]
-        if by_batch > self.by_batch:
+        if linear > max(self.by_batch, convolved):
             widths.append(widest)
         is_loss = "log_softmax" in self.operator or "nll_loss" in self.operator
         if is_loss or max(widths, default=0) >= _SMALLEST_VOCABULARY:
@@ -123,6 +135,14 @@ def _how_to_chunk_the_loss() -> str:
     if "transformers.trainer" in callers:
         return "set use_liger_kernel=True in TrainingArguments"
     return 'see "A chunked loss" in docs/sizing.md'
+
+
+def _first_feature_map(modules: list[torch.nn.Module], batch: BatchSize) -> int:
+    """The elements that the first convolution which could take this batch would make of it, or 0."""
+    for module in (m for m in modules if isinstance(m, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d)):
+        if batch.shape[: -len(module.stride)] == (module.in_channels,):
+            return batch.rows * module.out_channels * prod(batch.shape[1:]) // prod(module.stride)
+    return 0
 
 
 def _largest_trained_weight(modules: list[torch.nn.Module]) -> int:

@@ -526,3 +526,29 @@ def test_the_budget_that_an_error_advises_is_enough(rows):
     Session.make_way()
     gc.collect()
     assert train(advised) == 2
+
+
+def test_the_budget_that_is_advised_for_a_u_net_allows_for_its_last_concatenation():
+    class UNet(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.down = torch.nn.Conv2d(3, 32, 1), torch.nn.Conv2d(32, 64, 1, stride=2)
+            self.last = torch.nn.Conv2d(96, 1, 1)
+
+        def forward(self, x):
+            up = torch.nn.functional.interpolate(self.down(skip := self.first(x)), scale_factor=2)
+            return self.last(torch.cat([skip, up], 1).relu())
+
+    def train(budget):
+        with offload(memory_budget=budget, offload_dirs="none", host_memory="2GiB"):
+            net = UNet().cuda()
+            net(torch.ones(8, 3, 256, 256, device="cuda")).mean().backward()
+        return net.first.weight.grad
+
+    with pytest.raises(BudgetError, match="convolution on 8 x 3 x") as caught:
+        train(64 * MIB)
+    advised = re.search(r'memory_budget="(\w+)"', str(caught.value))[1]
+    del caught
+    Session.make_way()
+    gc.collect()
+    assert train(advised).isfinite().all()
