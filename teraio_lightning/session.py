@@ -23,18 +23,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from packaging.version import Version
 
-from teraio_lightning.backends import Device, open_device
-from teraio_lightning.backends.cpu import free_host_memory
 from teraio_lightning.backends.integrity import guard_storage
 from teraio_lightning.backends.store import Store
-from teraio_lightning.config import DEFAULT_HOST_SHARE, Share, TeraIOConfig, resolve
+from teraio_lightning.config import TeraIOConfig, resolve
 from teraio_lightning.errors import ConfigError
 from teraio_lightning.gate import library as gate
 from teraio_lightning.gate.shared import EVICTED, FETCHING
@@ -51,28 +48,12 @@ from teraio_lightning.memory.manager import MemoryManager
 from teraio_lightning.memory.registry import storages_in
 from teraio_lightning.memory.shortage import BatchSize
 from teraio_lightning.memory.teardown import Teardown
+from teraio_lightning.resources import Rank, host_memory, open_store
 from teraio_lightning.runtime.executor import Executor
 from teraio_lightning.runtime.steps import Stats, Steps
 from teraio_lightning.runtime.updates import Updates, restore_groups
 from teraio_lightning.torch_private import NEWEST_TESTED, changed_layouts, tree_leaves, version_of
 from teraio_lightning.units import format_size
-
-
-class Rank(NamedTuple):
-    """This process's place in the job."""
-
-    number: int = 0
-    world_size: int = 1
-    local: int = 0
-    local_count: int = 1
-
-    @classmethod
-    def from_launcher(cls) -> Rank:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        number = torch.distributed.get_rank() if distributed else int(os.environ.get("RANK", 0))
-        size = torch.distributed.get_world_size() if distributed else int(os.environ.get("WORLD_SIZE", 1))
-        count = int(os.environ.get("LOCAL_WORLD_SIZE", min(size, torch.cuda.device_count() or size)))
-        return cls(number, size, max(int(os.environ.get("LOCAL_RANK", number % count)), 0), count)
 
 
 class Session:
@@ -238,7 +219,7 @@ class Session:
         self.is_open = True
         self.memory.check_device()
         self._pressure = HostPressure(
-            self.memory, _host_memory(self.config, self.store.device, rank), rank.local_count, self._log
+            self.memory, host_memory(self.config, self.store.device, rank), rank.local_count, self._log
         )
         files = f"files in {self.store.describe()}" if self.store.files else "no files"
         host = format_size(self.store.host.capacity)
@@ -246,7 +227,7 @@ class Session:
         self._log(f"budget {budget} on {self.store.device.torch_device}, host tier {host}, {files}")
 
     def _make_executor(self, device: torch.device, rank: Rank) -> Executor:
-        store = _open_store(self.config, device, rank, self._log)
+        store = open_store(self.config, device, rank, self._log)
         self._installed.callback(store.close)
         processor = store.device
         budget = resolve(self.config.memory_budget, processor.free_memory(rank.local_count) + self._occupied)
@@ -340,38 +321,6 @@ def _check_a_newer_pytorch() -> None:
             f"PyTorch {torch.__version__} has changed {' and '.join(changed)}, which teraio relies on. "
             f'Upgrade teraio, or run: pip install "torch=={NEWEST_TESTED}.*"'
         )
-
-
-def _host_memory(config: TeraIOConfig, device: Device, rank: Rank) -> int | Share:
-    default = 0 if device.reads_host and config.directories(rank.local) else DEFAULT_HOST_SHARE
-    return default if config.host_memory is None else config.host_memory
-
-
-def _open_store(
-    config: TeraIOConfig, device: torch.device, rank: Rank, log: Callable[[str], object]
-) -> Store:
-    processor, free = open_device(device), free_host_memory() // rank.local_count
-    amount = _host_memory(config, processor, rank)
-    others = (other for other in range(rank.local_count) if other != rank.local)
-    store = Store(
-        processor,
-        config.directories(rank.local),
-        host_memory=resolve(amount, free),
-        most_host_memory=resolve(amount, psutil.virtual_memory().total // rank.local_count),
-        bandwidth=config.ssd_bandwidth,
-        backend=config.backend,
-        checksums=config.checksums,
-        on_calibration=lambda directory: log(f"measuring the drive under {directory}"),
-        shared_with=[directory for other in others for directory in config.directories(other)],
-    )
-    if store.host.capacity > free:
-        warnings.warn(
-            f"host_memory is {format_size(store.host.capacity)}, but this rank has only "
-            f"{format_size(free)} of free RAM. "
-            + ("The tier will stop short of that." if store.files else "The kernel may end the job."),
-            stacklevel=3,
-        )
-    return store
 
 
 def _has_changed(tensor: Callable[[], torch.Tensor | None], version: int) -> bool:

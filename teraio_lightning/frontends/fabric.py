@@ -21,7 +21,8 @@ from teraio_lightning.frontends.devices import OneOrSeveralDevices
 from teraio_lightning.frontends.offloading import Offloading
 from teraio_lightning.frontends.sharding import automatic, private
 from teraio_lightning.frontends.sharding.model import ShardedModel, is_sharded
-from teraio_lightning.session import Rank, Session
+from teraio_lightning.resources import Rank
+from teraio_lightning.session import Session
 
 if TYPE_CHECKING:
     _Base = Strategy

@@ -15,7 +15,8 @@ from teraio_lightning.errors import ConfigError
 from teraio_lightning.frontends.hooks import Hooks
 from teraio_lightning.planner.files import StoredPlan
 from teraio_lightning.reporting.output import check_writable, write_report
-from teraio_lightning.session import Rank, Session
+from teraio_lightning.resources import Rank
+from teraio_lightning.session import Session
 
 
 class OffloadStats(NamedTuple):

@@ -30,7 +30,8 @@ from teraio_lightning.frontends.offloading import Offloading
 from teraio_lightning.memory.adoption import named_state
 from teraio_lightning.memory.registry import storages_in
 from teraio_lightning.registration import STRATEGIES
-from teraio_lightning.session import Rank, Session
+from teraio_lightning.resources import Rank
+from teraio_lightning.session import Session
 from teraio_lightning.torch_private import parts_of
 
 if TYPE_CHECKING:
@@ -97,7 +98,7 @@ class OffloadingStrategy(_Base):
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
-        description = STRATEGIES[cls.strategy_name][2]
+        description = STRATEGIES[cls.strategy_name].description
         strategy_registry.register(cls.strategy_name, cls, description, override=True)
 
     @property

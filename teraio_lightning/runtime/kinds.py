@@ -125,7 +125,7 @@ class Kinds:
             others.add(record)
         if not (others and (kind := self._add_for(others, is_whole_step=len(main.trace.batch_starts) == 1))):
             return 0
-        kind.follow_stored(main.trace, main.plan, records)
+        kind.try_plan(main.trace, main.plan, records)
         return _size_of(others)
 
     def forget_comparisons(self) -> None:

@@ -103,6 +103,7 @@ class StepKind:
         self.recorder: Recorder | None = None
         self.deviation, self.history = Deviation(), History()
         self._launches: Sequence[Launch] = ()  # of the trace, until the host's own speed has been measured
+        self._host_seconds = 0.0  # that the plan expects the host to take for a step, by those launches
         self._records: Sequence[StorageRecord | None] = ()  # of the trace's tensors, when the plan was made
         self._best: tuple[Recording, int] | None = None  # with the memory that it needs
         self._off_plan = self._shrunk = self._recorded = self._in_vain = 0  # steps
@@ -153,7 +154,8 @@ class StepKind:
                 self._record_again(recorder, deviation, may_freeze)
         return self.plan is not None and self.plan is not before
 
-    def follow_stored(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
+    def try_plan(self, trace: Trace, plan: Plan, records: Sequence[StorageRecord | None]) -> None:
+        """For a trace of another run or of another kind, which the next step may prove wrong."""
         self._follow(trace, plan, records)
         self.state, self._may_keep = State.CHECKING, True
 
@@ -274,6 +276,9 @@ class StepKind:
         self.prefetcher = (
             Prefetcher(trace, plan, records, memory) if demand > memory.budget.plentiful else None
         )
+        if self._launches:
+            launching = Lifetimes(trace).workload(plan.recipes).host_seconds.sum()
+            self._host_seconds = launching + len(plan.moves) * trace.move_seconds
         self._host_tier = memory.store.host.usable
         if self._is_whole_step and demand > plan.machine.memory + self._host_tier and memory.store.files:
             # The plan counts on the host tier, so what the step never uses must not stay there.
@@ -290,14 +295,12 @@ class StepKind:
         Returns whether the trace has changed.
         """
         launches, self._launches = self._launches, () if is_last_try else self._launches
-        if not (launches and self.trace and self.plan):
+        if not (launches and self.trace) or (scale := step.processor_seconds / self._host_seconds) >= 1:
             return False
-        followed, plan = with_regions_kept(self.trace, self.plan.kept), self.plan
-        expected = Lifetimes(followed).workload(plan.recipes).host_seconds.sum()
-        if (scale := step.processor_seconds / (expected + len(plan.moves) * followed.move_seconds)) >= 1:
+        if self.trace.host_seconds * (1 - scale) < _least_gain(self.trace):  # the GPU waits while this runs
             return False
         faster = with_faster_host(self.trace, launches, scale)
-        if self.trace.seconds - faster.seconds < max(_FASTER * self.trace.seconds, _FASTER_SECONDS):
+        if self.trace.seconds - faster.seconds < _least_gain(self.trace):
             return False
         self.trace, self._launches = faster, ()
         return True
@@ -319,6 +322,10 @@ class StepKind:
             (memory.store.host.usable + 1) / (self._host_tier + 1),
         )
         return not all(_LESS_MEMORY <= share <= _MORE_MEMORY for share in shares)
+
+
+def _least_gain(trace: Trace) -> float:
+    return max(_FASTER * trace.seconds, _FASTER_SECONDS)
 
 
 def _outline(trace: Trace) -> list[tuple[str, int]]:

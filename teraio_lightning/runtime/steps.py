@@ -394,7 +394,7 @@ class Steps:
             self._log("the stored trace would write too much to the drive, so the step is profiled again.")
             return
         named = {record.label: record for record in self._memory.registry.all() if record.label}
-        self._main.follow_stored(trace, plan, [named.pop((t.kind, t.name), None) for t in trace.tensors])
+        self._main.try_plan(trace, plan, [named.pop((t.kind, t.name), None) for t in trace.tensors])
         self._announce(self._main, "profiling skipped, using the stored trace")
 
     def _announce(self, kind: StepKind, headline: str) -> None:

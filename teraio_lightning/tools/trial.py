@@ -13,7 +13,8 @@ from typing import NoReturn
 
 from teraio_lightning.config import TeraIOConfig
 from teraio_lightning.frontends.offloading import Offloading
-from teraio_lightning.session import Rank, Session
+from teraio_lightning.resources import Rank
+from teraio_lightning.session import Session
 
 
 class Trial(Offloading):

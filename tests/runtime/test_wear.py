@@ -194,7 +194,7 @@ def test_the_host_tier_grows_once_the_script_has_freed_ram(monkeypatch, director
 
     system = SimpleNamespace(free=12 * MIB)
     monkeypatch.setattr("teraio_lightning.backends.host._SLAB", MIB)
-    for module in ("memory.host_pressure", "session"):
+    for module in ("memory.host_pressure", "resources"):
         monkeypatch.setattr(f"teraio_lightning.{module}.free_host_memory", free_host_memory)
 
     class Freeing(L.Callback):
