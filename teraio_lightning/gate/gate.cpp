@@ -224,7 +224,7 @@ extern "C" C10_EXPORT void load(PyObject* module, Orders* given, Status* reporte
   def("end_of_copies", [] { return link.end_of_copies(); });
   def("take_spans", [] { return link.take_spans(); });
   def("stall", [](PyObject* wait) {
-    return link.allow_downloads(kNever), link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait;
+    return link.allow_copies(kNever), link.stall([&] { wait = PyObject_CallNoArgs(wait); }), wait;
   });
 
   // The running operator

@@ -22,7 +22,7 @@ constexpr int64_t kMostWindowsTried = 16;
 
 inline int64_t block_size(int64_t size) { return (size + 511) / 512 * 512; }
 
-inline int64_t awaited_uploads;  // on `Status.host_read`
+inline int64_t awaited_uploads;  // the latest `Record.queued_at` that compute has waited for
 
 inline void bury_if_dead(Record& record);
 

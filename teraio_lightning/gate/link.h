@@ -79,22 +79,26 @@ class Link {
   // Starts after all work so far, and returns its end.
   std::shared_ptr<Stamp> copy(int64_t address, const Pieces& pieces, Track track) {
     Copy copy{address, pieces, std::make_shared<Stamp>()};
-    if (track == kDownload && credit_ <= 0 && streams_.size() == kCompute + 1) {
-      copy.start = stamp(kCompute), held_.push_back(copy);
+    if (credit_[track] <= 0 && streams_.size() == kCompute + 1) {
+      copy.start = stamp(kCompute), held_[track].push_back(copy);
     } else {
       queue(copy, track);
     }
     return copy.end;
   }
 
-  // Note [Pacing downloads]
-  // A stream's copies cannot be reordered, and the script's own `item()` waits behind all that are queued. So
-  // under a plan, downloads are queued only as fast as the link carries them: each operator allows those
-  // bytes that its time is worth. One that is waited for goes ahead of the others that are still held back.
-  void allow_downloads(int64_t bytes) {
-    carried_ = bytes < kNever ? status->host_written + std::min<int64_t>(credit_ + bytes, 0) : 0;
-    credit_ = std::min<int64_t>(credit_, 0) + bytes;
-    for (; !held_.empty() && credit_ > 0; held_.pop_front()) queue(held_.front(), kDownload);
+  // Note [Pacing copies]
+  // A stream's copies cannot be reordered, and the script's own wait behind all that are queued: its `item()`
+  // behind downloads, and its next batch behind uploads. So under a plan, copies are queued only as fast as
+  // the link carries them: each operator allows those bytes that its time is worth. One that is waited for
+  // goes ahead of the others that are still held back.
+  void allow_copies(int64_t bytes) {
+    carried_ = bytes < kNever ? status->host_written + std::min<int64_t>(credit_[kDownload] + bytes, 0) : 0;
+    for (Track track : {kUpload, kDownload}) {
+      credit_[track] = std::min<int64_t>(credit_[track], 0) + bytes;
+      for (auto& held = held_[track]; !held.empty() && credit_[track] > 0; held.pop_front())
+        queue(held.front(), track);
+    }
   }
 
   // Whether that download should be over when the device gets here, so that waiting for it costs nothing.
@@ -109,8 +113,9 @@ class Link {
 
   // The compute streams wait, and the host goes on.
   void wait(const std::shared_ptr<Stamp>& end) {
-    if (auto held = std::ranges::find(held_, end, &Copy::end); held != held_.end())
-      queue(*held, kDownload), held_.erase(held), credit_ = 0;
+    for (Track track : {kUpload, kDownload})
+      if (auto held = std::ranges::find(held_[track], end, &Copy::end); held != held_[track].end())
+        queue(*held, track), held_[track].erase(held), credit_[track] = 0;
     if (!end->event || end->event->query()) return;
     stall([&] {
       for (size_t at = kCompute; at < streams_.size(); ++at) end->event->block(streams_[at]);
@@ -190,8 +195,8 @@ class Link {
         track == kUpload ? queue(on_device, on_host, part, track) : queue(on_host, on_device, part, track);
       }
     }
-    (track == kUpload ? status->host_read : status->host_written) += size;
-    if (track == kDownload) credit_ -= size, last->written = status->host_written;
+    (track == kUpload ? status->host_read : status->host_written) += size, credit_[track] -= size;
+    if (track == kDownload) last->written = status->host_written;
     stamp(track, last);
     if (first) spans_.push_back({track, size, first, last});
   }
@@ -211,9 +216,9 @@ class Link {
   std::vector<void*> handles_;
   std::optional<c10::Event> fence_;
   std::vector<Span> spans_;
-  std::deque<Copy> held_;
-  int64_t credit_ = kNever;  // the bytes that may be downloaded before the next operator
-  int64_t carried_ = 0;      // how much of `Status.host_written` the link has had time for
+  std::array<std::deque<Copy>, 2> held_;           // in each direction
+  std::array<int64_t, 2> credit_{kNever, kNever};  // the bytes that may be queued before the next operator
+  int64_t carried_ = 0;  // how much of `Status.host_written` the link has had time for
 };
 
 inline Link& link = *new Link;

@@ -9,8 +9,7 @@ namespace teraio {
 
 // The rows of the table. runtime/table.py says what each column means.
 struct Expected {
-  int64_t number, first_slot, inputs, outputs, restores, growth, kept, first_eviction, evictions,
-      download_bytes;
+  int64_t number, first_slot, inputs, outputs, restores, growth, kept, first_eviction, evictions, link_bytes;
 };
 enum Destination : int64_t { kHostTier, kDrive, kNowhere };
 struct Eviction {
@@ -30,7 +29,7 @@ class Plan {
   void follow(const Table* table) {
     for (int64_t slot = 0; slot < std::ssize(bound_); ++slot) bind(slot, nullptr);
     table_ = table, bound_.assign(table ? table->slot_count : 0, nullptr), passed_ = status->position = -1;
-    clear_schedule(), link.allow_downloads(kNever);
+    clear_schedule(), link.allow_copies(kNever);
   }
 
   void clear_schedule() { scheduled_.clear(), waiting_.clear(), postponed_.clear(); }
@@ -82,7 +81,7 @@ class Plan {
   void start_evictions() {
     if (int64_t position = std::exchange(passed_, -1); position >= 0) {
       const Expected& expected = table_->expected[position];
-      link.allow_downloads(expected.download_bytes);
+      link.allow_copies(expected.link_bytes);
       for (int64_t at = expected.first_eviction; at < expected.first_eviction + expected.evictions; ++at)
         evict(bound_[table_->evictions[at].slot], at, status->base);
     }

@@ -59,7 +59,7 @@ class Residency {
   void fetch(Entry& entry, c10::Storage memory, bool is_urgent) {
     c10::StorageImpl* buffer = memory.unsafeGetStorageImpl();
     if (!entry.host_copy.empty()) entry.arrival = link.copy(address_of(buffer), entry.host_copy, kUpload);
-    entry.queued_at = entry.arrival ? status->host_read : 0;
+    entry.queued_at = entry.arrival ? uploads_ += entry.size : 0;
     entry.state = kFetching, entry.buffer = std::move(memory), entry.in_transit = true;
     status->resident += entry.size, status->ever_allocated += entry.size;
     pool.place(entry, address_of(buffer)), link.record_streams(entry, buffer);
@@ -183,8 +183,8 @@ class Residency {
     registry.arm(entry);
   }
 
-  std::vector<Entry*> evicting_;  // in the order in which they began
-  int64_t with_the_drive_ = 0;
+  std::vector<Entry*> evicting_;              // in the order in which they began
+  int64_t with_the_drive_ = 0, uploads_ = 0;  // the second counts bytes
 };
 
 inline Residency& residency = *new Residency;

@@ -56,7 +56,7 @@ class Record(Structure):
     due: int  # when the plan next uses it, once it has been evicted
     host_end: int  # how far into the host tier its copy reaches, or 0 if it has none there
     cast_of: int  # the key of the weight whose reused 16-bit copy it is, or 0
-    queued_at: int  # on `Status.host_read`: where its fetch from the host tier ends
+    queued_at: int  # the bytes of all fetches from the host tier, up to the end of its own
     offloadable: bool
     in_transit: bool  # it has a transfer
     relied_on: bool  # by a recipe

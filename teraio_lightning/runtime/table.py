@@ -27,7 +27,7 @@ class Expected(NamedTuple):
     kept: int  # -1 unless a recipe runs it again. Then a bit for each input that the recipe keeps alive
     first_eviction: int  # this and the next are the rows of the storages that leave after it
     evictions: int
-    download_bytes: int  # what the link carries in its time; see Note [Pacing downloads] in gate/link.h
+    link_bytes: int  # what the link carries in its time; see Note [Pacing copies] in gate/link.h
 
 
 class Eviction(NamedTuple):

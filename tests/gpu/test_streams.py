@@ -188,6 +188,36 @@ def test_downloads_are_queued_at_the_pace_of_the_plan_or_when_their_room_is_want
         assert [tensor.cpu().unique().tolist() for tensor in tensors] == [[value] for value in range(6)]
 
 
+def test_uploads_are_queued_at_the_pace_of_the_plan_or_when_they_are_used():
+    """Otherwise the script's next batch would wait behind all prefetches that have been started."""
+    with open_session(memory_budget=8 * MIB, min_tensor_size=64, host_memory=8 * MIB) as session:
+        size, read = 4000, []
+        tensors = [torch.full((size // 4,), float(value), device="cuda") for value in range(6)]
+        records = [record_of(session, tensor) for tensor in tensors]
+        evict_everything(session)
+        trace = Trace(tuple(Op("idle", min(at, 1), (), ()) for at in range(3)), ())
+        machine, prediction = Machine(0, 0, 0, host_link=size), SimpleNamespace(seconds=trace.seconds)
+        table, before = Table(trace, Plan(machine, (), (), prediction, 0)), session.stats.traffic.host_read
+
+        def follow():
+            native.follow(table.address)
+            for due, record in enumerate(records, 10):
+                native.schedule(record, 0, due)
+            for position in range(3):
+                native.move_to(0, position + 1, position, position)
+                native.pass_operator([])
+                native.start_evictions()
+                native.prefetch(0)
+                read.append(session.stats.traffic.host_read - before)
+            native.make_resident(records[-1:])
+            read.append(session.stats.traffic.host_read - before)
+            native.follow(0)
+
+        session.memory.exclusively(follow)
+        assert read == [0, size, 2 * size, 3 * size]
+        assert [tensor.cpu().unique().tolist() for tensor in tensors] == [[value] for value in range(6)]
+
+
 def test_the_host_does_not_wait_for_the_host_tier(monkeypatch):
     waits = []
     for owner in (torch.cuda.Event, torch.cuda.Stream):
